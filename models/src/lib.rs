@@ -1,0 +1,1 @@
+//! Checkpoints, the dense decoder, KV paging and generation.

@@ -1,0 +1,1 @@
+//! Tensors, devices, ops, the provider selector and its stats.

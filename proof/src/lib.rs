@@ -1,0 +1,1 @@
+//! Checks whose verdicts can be trusted.

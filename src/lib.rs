@@ -1,0 +1,1 @@
+//! Run language models through named ops, and prove which device did the work.
