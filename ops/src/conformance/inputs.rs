@@ -1,0 +1,205 @@
+//! Seeded inputs for cases. Activations are exact in both `bf16` and `f16`, so every device starts from the same ones.
+
+use std::fmt;
+
+use rand::seq::SliceRandom;
+use rand::{Rng, RngCore};
+
+use super::Trial;
+use crate::{
+    AffineWeight, BlockTable, Bytes, DType, HostTensor, HostWeight, KvBlock, KvCache, Result, Sequence, Shape, Step,
+    Tensor, Weight, WeightRole,
+};
+
+/// What unused cache slots hold. It is finite, as the stale keys and values of a real run are.
+const POISON: f32 = 512.0;
+
+/// A way that a checkpoint stores a matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WeightFormat {
+    /// Floats of this type.
+    Dense(DType),
+    /// Codes of so many bits, in groups of so many, with scales and biases of this type.
+    Affine(usize, usize, DType),
+}
+
+impl WeightFormat {
+    /// The form of most checkpoints.
+    pub const BF16: Self = Self::Dense(DType::BF16);
+    /// The form of most quantised checkpoints.
+    pub const Q4: Self = Self::Affine(4, 64, DType::BF16);
+    /// Each dense type.
+    pub const DENSE: &[Self] = &[Self::Dense(DType::F32), Self::Dense(DType::F16), Self::BF16];
+    /// Each code width at each group size, and each type of scale.
+    pub const AFFINE: &[Self] = &[
+        Self::Affine(4, 32, DType::F16),
+        Self::Q4,
+        Self::Affine(4, 128, DType::F32),
+        Self::Affine(8, 32, DType::BF16),
+        Self::Affine(8, 64, DType::F16),
+        Self::Affine(8, 128, DType::BF16),
+    ];
+}
+
+impl fmt::Display for WeightFormat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Dense(dtype) => dtype.fmt(f),
+            Self::Affine(bits, group_size, dtype) => write!(f, "q{bits}g{group_size}{dtype}"),
+        }
+    }
+}
+
+/// Rounds to a value that `bf16` and `f16` both hold.
+fn portable(value: f32) -> f32 {
+    DType::F16.round(DType::BF16.round(value))
+}
+
+impl Trial<'_> {
+    /// A bell-shaped value with mean 0 and deviation 1: the sum of four uniform ones.
+    fn bell(&mut self) -> f32 {
+        let bits = self.rng.next_u64();
+        let sum: u64 = [0, 16, 32, 48].iter().map(|shift| (bits >> shift) & 0xffff).sum();
+        (sum as f32 / 65535.0 - 2.0) * 3f32.sqrt()
+    }
+
+    /// A number below `bound`, which is at least 1.
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.rng.random_range(0..bound as u64) as usize
+    }
+
+    /// `count` values with mean 0 and this deviation.
+    pub fn values(&mut self, count: usize, deviation: f32) -> Vec<f32> {
+        (0..count).map(|_| portable(self.bell() * deviation)).collect()
+    }
+
+    /// A tensor of values with mean 0 and this deviation.
+    pub fn tensor(&mut self, rows: usize, cols: usize, deviation: f32) -> Result<Tensor> {
+        let values = self.values(rows * cols, deviation);
+        self.tensor_of(rows, cols, values)
+    }
+
+    /// A tensor of these values, rounded to what every device holds exactly.
+    pub fn tensor_of(&mut self, rows: usize, cols: usize, values: Vec<f32>) -> Result<Tensor> {
+        self.context.upload(&HostTensor::from_floats(
+            Shape::new(rows, cols),
+            DType::F32,
+            values.into_iter().map(portable),
+        )?)
+    }
+
+    /// A weight whose values have a deviation near 0.05.
+    pub fn weight(&mut self, shape: Shape, format: WeightFormat, role: WeightRole) -> Result<Weight> {
+        let host = self.host_weight(shape, format)?;
+        self.weight_of(host, role)
+    }
+
+    /// `host`, prepared by the device.
+    pub fn weight_of(&mut self, host: HostWeight, role: WeightRole) -> Result<Weight> {
+        self.context.weight(host, role)
+    }
+
+    /// A weight whose values have a deviation near 0.05, before the device has seen it.
+    pub fn host_weight(&mut self, shape: Shape, format: WeightFormat) -> Result<HostWeight> {
+        let (bits, group_size, dtype) = match format {
+            WeightFormat::Affine(bits, group_size, dtype) => (bits, group_size, dtype),
+            WeightFormat::Dense(dtype) => {
+                let values = (0..shape.elements()).map(|_| self.bell() * 0.05);
+                return Ok(HostWeight::Dense(HostTensor::from_floats(shape, dtype, values)?));
+            }
+        };
+        let words = Shape::new(shape.rows(), shape.cols() * bits / 32);
+        let codes = HostTensor::from_u32(words, (0..words.elements()).map(|_| self.rng.next_u32()).collect())?;
+        let groups = Shape::new(shape.rows(), shape.cols() / group_size.max(1));
+        let top = 2f32.powi(bits as i32) - 1.0;
+        let mut spread = |_| self.rng.random_range(0.1..0.25) * if self.rng.random() { 1.0 } else { -1.0 };
+        let spreads: Vec<f32> = (0..groups.elements()).map(&mut spread).collect();
+        let scales = HostTensor::from_floats(groups, dtype, spreads.iter().map(|spread| spread / top))?;
+        let biases = spreads.iter().map(|spread| -spread * self.rng.random_range(0.4..0.6));
+        let biases = HostTensor::from_floats(groups, dtype, biases)?;
+        Ok(HostWeight::Affine(AffineWeight::new(codes, scales, biases, bits, group_size)?))
+    }
+
+    /// A weight whose bytes start at an odd address, as a file's can.
+    pub(crate) fn unaligned_weight(&mut self, shape: Shape, format: WeightFormat, role: WeightRole) -> Result<Weight> {
+        let shift = |tensor: &HostTensor| {
+            let bytes = Bytes::new([&[0u8][..], tensor.bytes()].concat());
+            HostTensor::new(tensor.shape(), tensor.dtype(), bytes.slice(1..bytes.len())?)
+        };
+        let host = match self.host_weight(shape, format)? {
+            HostWeight::Dense(tensor) => HostWeight::Dense(shift(&tensor)?),
+            HostWeight::Affine(w) => {
+                let (codes, scales, biases) = (shift(w.codes())?, shift(w.scales())?, shift(w.biases())?);
+                HostWeight::Affine(AffineWeight::new(codes, scales, biases, w.bits(), w.group_size())?)
+            }
+        };
+        self.weight_of(host, role)
+    }
+
+    /// Tokens in the device's KV blocks.
+    pub fn block_size(&self) -> usize {
+        self.context.kv_block_size()
+    }
+
+    /// A step with no cache, of sequences given as their first position and number of tokens.
+    pub fn step(&self, spans: &[(usize, usize)]) -> Result<Step> {
+        Step::new(spans.iter().map(|&(first, len)| Sequence::new(vec![0; len], first)).collect(), self.block_size())
+    }
+
+    /// A cache with poison in every slot, and a block table for each of `lengths`. With `shuffled` the tables wander
+    /// through the pool; otherwise each is one run of blocks. Two blocks belong to nobody.
+    pub(crate) fn paged_cache(
+        &mut self,
+        (kv_heads, head_dim): (usize, usize),
+        lengths: &[usize],
+        shuffled: bool,
+        mut key_and_value: impl FnMut(&mut Self, usize, usize) -> Option<(Vec<f32>, Vec<f32>)>,
+    ) -> Result<(KvCache, Vec<BlockTable>)> {
+        let block_size = self.block_size();
+        let blocks = lengths.iter().map(|length| length.div_ceil(block_size)).sum::<usize>() + 2;
+        let cache = self.context.kv_cache(blocks, kv_heads, head_dim, 0)?;
+        let mut order: Vec<u32> = (0..blocks as u32).collect();
+        order.rotate_left(1);
+        if shuffled {
+            order.shuffle(&mut self.rng);
+        }
+        let mut order = order.into_iter();
+        let mut table = |length: &usize| BlockTable::new(0, order.by_ref().take(length.div_ceil(block_size)).collect());
+        let tables: Vec<_> = lengths.iter().map(&mut table).collect();
+
+        let width = cache.layout().width();
+        let mut pool = vec![KvBlock::filled(cache.layout(), POISON); blocks];
+        for (sequence, (table, &length)) in tables.iter().zip(lengths).enumerate() {
+            for position in 0..length {
+                let Some((key, value)) = key_and_value(self, sequence, position) else { continue };
+                let slot = table.slot(position, block_size);
+                let (block, start) = (&mut pool[slot / block_size], slot % block_size * width);
+                block.keys[start..start + width].iter_mut().zip(key).for_each(|(to, from)| *to = portable(from));
+                block.values[start..start + width].iter_mut().zip(value).for_each(|(to, from)| *to = portable(from));
+            }
+        }
+        for (block, data) in pool.into_iter().enumerate() {
+            self.context.write_kv_uncounted(&cache, block, &data)?;
+            self.shadow.write(&cache, block, data, self.context.kv_dtype());
+        }
+        Ok((cache, tables))
+    }
+
+    /// A step over `tables`, of sequences given as their first position and number of tokens. Blocks wholly behind
+    /// `window` are left out, as the engine leaves them out.
+    pub(crate) fn paged_step(
+        &self,
+        spans: &[(usize, usize)],
+        tables: &[BlockTable],
+        window: Option<usize>,
+    ) -> Result<Step> {
+        let block_size = self.block_size();
+        let sequence = |(&(first, len), table): (&(usize, usize), &BlockTable)| {
+            let start = window.map_or(0, |window| (first + 1).saturating_sub(window) / block_size);
+            let held = table.blocks()[start..(first + len).div_ceil(block_size)].to_vec();
+            Sequence::new(vec![0; len], first).with_block_tables(vec![BlockTable::new(start, held)])
+        };
+        Step::new(spans.iter().zip(tables).map(sequence).collect(), block_size)
+    }
+}

@@ -1,0 +1,14 @@
+//! Holds a provider to its op's reference: seeded cases, named tolerances, and the comparison.
+
+mod compare;
+mod inputs;
+mod shadow;
+mod tolerance;
+mod trial;
+
+pub use compare::Deviation;
+pub(crate) use compare::Expected;
+pub use inputs::WeightFormat;
+pub use shadow::ShadowKv;
+pub use tolerance::Tolerance;
+pub use trial::{Case, Outcome, Trial};

@@ -1,0 +1,39 @@
+//! A checker's own copy of the caches.
+
+use std::collections::HashMap;
+
+use crate::{DType, KvBlock, KvCache};
+
+/// What each cache should hold, written by the references alone. A check that read the device's cache instead would
+/// take a bad write for the truth.
+///
+/// A slot that no reference has written holds NaN here, and is not compared.
+#[derive(Default)]
+pub struct ShadowKv {
+    blocks: HashMap<(u64, usize), KvBlock>,
+    /// The writes of the call being checked.
+    pub(super) journal: Vec<Write>,
+}
+
+pub(super) struct Write {
+    pub(super) cache: KvCache,
+    pub(super) block: usize,
+    pub(super) before: Option<KvBlock>,
+}
+
+impl ShadowKv {
+    pub(super) fn get(&self, cache: &KvCache, block: usize) -> Option<&KvBlock> {
+        self.blocks.get(&(cache.0.id, block))
+    }
+
+    pub(crate) fn read(&self, cache: &KvCache, block: usize) -> KvBlock {
+        self.get(cache, block).cloned().unwrap_or_else(|| KvBlock::filled(cache.layout(), f32::NAN))
+    }
+
+    /// Stores `data` as a cache of `dtype` would.
+    pub(crate) fn write(&mut self, cache: &KvCache, block: usize, mut data: KvBlock, dtype: DType) {
+        data.keys.iter_mut().chain(&mut data.values).for_each(|value| *value = dtype.round(*value));
+        let before = self.blocks.insert((cache.0.id, block), data);
+        self.journal.push(Write { cache: cache.share(), block, before });
+    }
+}

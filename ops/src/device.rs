@@ -1,0 +1,193 @@
+//! What a backend implements before it has any kernel.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{DType, Error, HostTensor, HostWeight, KvBlock, KvLayout, Result, Shape, WeightRole};
+
+/// How exactly a device computes, which decides the limits that its results are held to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Precision {
+    /// `f32` activations, with keys and values in `f16` or wider.
+    Full,
+    /// `bf16` activations, or activations rounded to 8 bits.
+    Reduced,
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Full => "full",
+            Self::Reduced => "reduced",
+        })
+    }
+}
+
+/// What really runs the work of an open device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Platform {
+    /// The chip that the providers are written for.
+    Hardware,
+    /// A simulation of that chip, with real numbers.
+    Simulator,
+    /// Other hardware behind the same API, with real numbers.
+    StandIn,
+    /// Something that takes calls but computes nothing, so no check of numbers can run.
+    Mock,
+}
+
+impl fmt::Display for Platform {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Hardware => "hardware",
+            Self::Simulator => "simulator",
+            Self::StandIn => "stand-in",
+            Self::Mock => "mock",
+        })
+    }
+}
+
+/// What an open device says about itself. Reports and evidence repeat it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// Hardware, or what stands in for it.
+    pub platform: Platform,
+    /// The chip or program, in a few words.
+    pub runs_on: String,
+    /// The vendor library and its version.
+    pub sdk: Option<String>,
+}
+
+impl DeviceInfo {
+    /// A device that needs no vendor library.
+    pub fn new(platform: Platform, runs_on: impl Into<String>) -> Self {
+        Self { platform, runs_on: runs_on.into(), sdk: None }
+    }
+
+    /// Names the vendor library and its version.
+    pub fn with_sdk(self, sdk: impl Into<String>) -> Self {
+        Self { sdk: Some(sdk.into()), ..self }
+    }
+}
+
+/// What the user asked of a device: `--threads` and each `--device-opt`.
+#[derive(Clone, Debug, Default)]
+pub struct DeviceOptions {
+    pub(crate) threads: Option<usize>,
+    pub(crate) values: BTreeMap<String, String>,
+}
+
+impl DeviceOptions {
+    /// The number of host threads, at least 1, when the user chose one.
+    pub fn threads(&self) -> Option<usize> {
+        self.threads
+    }
+
+    /// The value of one of [`Device::OPTIONS`], when the user gave it.
+    pub fn get<T: FromStr<Err: fmt::Display>>(&self, key: &str) -> Result<Option<T>> {
+        let parse = |text: &String| text.parse().map_err(|e| Error::input(format!("device option {key}={text}: {e}")));
+        self.values.get(key).map(parse).transpose()
+    }
+}
+
+/// A place where tensors live. With only the required methods it runs any model, every op by fallback to the host.
+///
+/// Register it with [`register_device!`](crate::register_device). Only a [`Context`](crate::Context) should call these
+/// methods: it checks their arguments and counts their bytes. Nothing here needs to be `Send`.
+pub trait Device: Sized + 'static {
+    /// The name that `--device` takes.
+    const NAME: &'static str;
+    /// The keys that `--device-opt` takes. Others are refused before [`Device::open`].
+    const OPTIONS: &'static [&'static str] = &[];
+    /// The architectures that it supports, by exact name, or `None` for any.
+    const ARCHITECTURES: Option<&'static [&'static str]> = None;
+
+    /// The storage of a tensor. Whatever an upload or a provider makes, a download and every provider must take.
+    type Tensor: 'static;
+    /// A weight in the device's own layout.
+    type Weight: 'static;
+    /// One layer's keys and values.
+    type KvCache: 'static;
+
+    /// Opens the device, or returns [`Error::unavailable`] when this machine has none.
+    fn open(options: &DeviceOptions) -> Result<Self>;
+
+    /// What really runs the work.
+    fn info(&self) -> DeviceInfo;
+
+    /// Its precision class.
+    fn precision(&self) -> Precision;
+
+    /// Copies floats of any type, or ids, to the device.
+    fn upload(&self, tensor: &HostTensor) -> Result<Self::Tensor>;
+
+    /// Copies a tensor of this logical shape to the host: floats in any float type, ids as `u32`.
+    fn download(&self, tensor: &Self::Tensor, shape: Shape) -> Result<HostTensor>;
+
+    /// Puts a weight in the device's own layout, once, at load. A format that the providers will decline needs no
+    /// copy here, since a fallback reads the checkpoint.
+    fn prepare_weight(&self, weight: &HostWeight, role: WeightRole) -> Result<Self::Weight>;
+
+    /// Makes a cache whose slots hold any finite values. Blocks come into use lowest first, so a device that can
+    /// should commit memory only as they do.
+    fn new_kv(&self, layout: &KvLayout) -> Result<Self::KvCache>;
+
+    /// Copies one block to the host, in logical order.
+    fn read_kv(&self, cache: &Self::KvCache, block: usize) -> Result<KvBlock>;
+
+    /// Replaces one block from the host.
+    fn write_kv(&self, cache: &mut Self::KvCache, block: usize, data: &KvBlock) -> Result<()>;
+
+    /// The class of calls that read `weight`, for a device whose quantised kernels round their activations.
+    fn weight_precision(&self, _weight: &HostWeight, _role: WeightRole) -> Precision {
+        self.precision()
+    }
+
+    /// The type of its float tensors.
+    fn activation_dtype(&self) -> DType {
+        DType::F32
+    }
+
+    /// The type of its cached keys and values.
+    fn kv_dtype(&self) -> DType {
+        self.activation_dtype()
+    }
+
+    /// Tokens in a KV block.
+    fn kv_block_size(&self) -> usize {
+        16
+    }
+
+    /// The size of its own memory, or `None` when it shares the host's.
+    fn memory_bytes(&self) -> Option<u64> {
+        None
+    }
+
+    /// Ends a forward pass, of which `outputs` will be downloaded. A lazy device evaluates here, KV writes included.
+    fn finish_step(&self, _outputs: &[&Self::Tensor]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Waits for all work that has been issued.
+    fn sync(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Figures of its own for the stats, such as kernels compiled.
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        Vec::new()
+    }
+
+    /// Releases the device. It is called once, and only drops follow it.
+    fn close(&self) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,102 @@
+//! [`Device`] without its associated types, so that a context can hold any device.
+
+use std::any::Any;
+
+use crate::{
+    DType, Device, DeviceInfo, Error, HostTensor, HostWeight, KvBlock, KvLayout, Precision, Result, Shape, Tensor,
+    WeightRole,
+};
+
+/// The facts about a device that do not change while it is open.
+pub(crate) struct DeviceTraits {
+    pub(crate) precision: Precision,
+    pub(crate) activation_dtype: DType,
+    pub(crate) kv_dtype: DType,
+    pub(crate) kv_block_size: usize,
+}
+
+pub(crate) trait AnyDevice: Any {
+    fn traits(&self) -> DeviceTraits;
+    fn info(&self) -> DeviceInfo;
+    fn memory_bytes(&self) -> Option<u64>;
+    fn upload(&self, tensor: &HostTensor) -> Result<Box<dyn Any>>;
+    fn download(&self, tensor: &dyn Any, shape: Shape) -> Result<HostTensor>;
+    fn prepare_weight(&self, weight: &HostWeight, role: WeightRole) -> Result<(Box<dyn Any>, Precision)>;
+    fn new_kv(&self, layout: &KvLayout) -> Result<Box<dyn Any>>;
+    fn read_kv(&self, cache: &dyn Any, block: usize) -> Result<KvBlock>;
+    fn write_kv(&self, cache: &mut dyn Any, block: usize, data: &KvBlock) -> Result<()>;
+    fn finish_step(&self, outputs: &[&Tensor]) -> Result<()>;
+    fn sync(&self) -> Result<()>;
+    fn counters(&self) -> Vec<(&'static str, u64)>;
+    fn close(&self) -> Result<()>;
+}
+
+#[cold]
+pub(crate) fn foreign() -> Error {
+    Error::input("a tensor, weight or cache belongs to another context: make it on the one that uses it")
+}
+
+#[inline]
+pub(crate) fn typed<T: 'static>(storage: &dyn Any) -> Result<&T> {
+    storage.downcast_ref().ok_or_else(foreign)
+}
+
+impl<D: Device> AnyDevice for D {
+    fn traits(&self) -> DeviceTraits {
+        DeviceTraits {
+            precision: self.precision(),
+            activation_dtype: self.activation_dtype(),
+            kv_dtype: self.kv_dtype(),
+            kv_block_size: self.kv_block_size(),
+        }
+    }
+
+    fn info(&self) -> DeviceInfo {
+        Device::info(self)
+    }
+
+    fn memory_bytes(&self) -> Option<u64> {
+        Device::memory_bytes(self)
+    }
+
+    fn upload(&self, tensor: &HostTensor) -> Result<Box<dyn Any>> {
+        Ok(Box::new(Device::upload(self, tensor)?))
+    }
+
+    fn download(&self, tensor: &dyn Any, shape: Shape) -> Result<HostTensor> {
+        Device::download(self, typed(tensor)?, shape)
+    }
+
+    fn prepare_weight(&self, weight: &HostWeight, role: WeightRole) -> Result<(Box<dyn Any>, Precision)> {
+        Ok((Box::new(Device::prepare_weight(self, weight, role)?), self.weight_precision(weight, role)))
+    }
+
+    fn new_kv(&self, layout: &KvLayout) -> Result<Box<dyn Any>> {
+        Ok(Box::new(Device::new_kv(self, layout)?))
+    }
+
+    fn read_kv(&self, cache: &dyn Any, block: usize) -> Result<KvBlock> {
+        Device::read_kv(self, typed(cache)?, block)
+    }
+
+    fn write_kv(&self, cache: &mut dyn Any, block: usize, data: &KvBlock) -> Result<()> {
+        Device::write_kv(self, cache.downcast_mut().ok_or_else(foreign)?, block, data)
+    }
+
+    fn finish_step(&self, outputs: &[&Tensor]) -> Result<()> {
+        let outputs: Vec<_> = outputs.iter().map(|tensor| typed(&*tensor.storage)).collect::<Result<_>>()?;
+        Device::finish_step(self, &outputs)
+    }
+
+    fn sync(&self) -> Result<()> {
+        Device::sync(self)
+    }
+
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        Device::counters(self)
+    }
+
+    fn close(&self) -> Result<()> {
+        Device::close(self)
+    }
+}

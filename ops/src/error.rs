@@ -1,0 +1,101 @@
+//! What can go wrong, and whose fault it is.
+
+use crate::Shape;
+
+/// The result of anything in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Who has to act on an [`Error`]. The command line makes its exit code from this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The caller's input or usage is wrong.
+    Input,
+    /// A device failed, or a strict context met a fallback.
+    Failed,
+    /// This machine cannot run the device.
+    Unavailable,
+}
+
+/// An error from a context, a device or an op.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Bad input or usage.
+    #[error("{0}")]
+    Input(String),
+    /// An argument has the wrong shape.
+    #[error("`{argument}` is {found}, expected {expected}")]
+    #[non_exhaustive]
+    Shape {
+        /// The argument's name.
+        argument: &'static str,
+        /// What the contract asks for.
+        expected: String,
+        /// What was given.
+        found: Shape,
+    },
+    /// The device failed.
+    #[error("{0}")]
+    Device(String),
+    /// The device cannot open on this machine.
+    #[error("{0}")]
+    Unavailable(String),
+    /// No provider took a call, and the context is strict.
+    #[error("{op} at {site} would fall back to the host, which strict mode forbids: {reasons}")]
+    #[non_exhaustive]
+    Strict {
+        /// The op's name.
+        op: &'static str,
+        /// The call site.
+        site: String,
+        /// Each provider and why it said no.
+        reasons: String,
+    },
+    /// A call failed in its validation or in the provider that accepted it.
+    #[error("{op} at {site}{}: {cause}", provider.map(|name| format!(" (provider {name})")).unwrap_or_default())]
+    #[non_exhaustive]
+    Call {
+        /// The op's name.
+        op: &'static str,
+        /// The call site.
+        site: String,
+        /// The provider, once one had accepted.
+        provider: Option<&'static str>,
+        /// What went wrong.
+        cause: Box<Error>,
+    },
+}
+
+impl Error {
+    /// Bad input or usage: say what was found, what was expected and what to do.
+    pub fn input(message: impl Into<String>) -> Self {
+        Self::Input(message.into())
+    }
+
+    /// An argument of the wrong shape.
+    pub fn shape(argument: &'static str, found: Shape, expected: impl std::fmt::Display) -> Self {
+        Self::Shape { argument, expected: expected.to_string(), found }
+    }
+
+    /// A failure of the device.
+    pub fn device(message: impl Into<String>) -> Self {
+        Self::Device(message.into())
+    }
+
+    /// What this machine lacks to open the device.
+    pub fn unavailable(reason: impl Into<String>) -> Self {
+        Self::Unavailable(reason.into())
+    }
+
+    /// Who has to act.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Input(_) | Self::Shape { .. } => ErrorKind::Input,
+            Self::Device(_) | Self::Strict { .. } => ErrorKind::Failed,
+            Self::Unavailable(_) => ErrorKind::Unavailable,
+            Self::Call { provider: Some(_), .. } => ErrorKind::Failed,
+            Self::Call { cause, .. } => cause.kind(),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! How an op's reference reaches its arguments.
+
+use crate::conformance::ShadowKv;
+use crate::{Context, HostTensor, HostWeight, KvBlock, KvCache, Precision, Result, Tensor, Weight};
+
+/// Why the reference is running, which decides where its data comes from.
+pub(crate) enum Access<'a> {
+    /// As the provider of the `reference` device: nothing is transferred.
+    Resident,
+    /// In place of a device: every transfer is counted, and cache writes go back to the device.
+    Fallback,
+    /// To check a device: nothing is counted, and caches are the checker's own.
+    Check(&'a mut ShadowKv),
+}
+
+/// Gives an op's reference its arguments as host data, wherever they are.
+pub struct Host<'a> {
+    context: &'a Context,
+    access: Access<'a>,
+    /// The class of the device with the weights read so far.
+    pub(crate) precision: Precision,
+}
+
+impl<'a> Host<'a> {
+    pub(crate) fn new(context: &'a Context, access: Access<'a>) -> Self {
+        Self { context, access, precision: context.device_precision() }
+    }
+
+    /// The values of a tensor.
+    pub fn tensor(&mut self, tensor: &Tensor) -> Result<HostTensor> {
+        match self.access {
+            Access::Fallback => self.context.download(tensor),
+            Access::Resident | Access::Check(_) => self.context.download_uncounted(tensor),
+        }
+    }
+
+    /// A weight as the checkpoint stores it, whatever the device made of it.
+    pub fn weight<'w>(&mut self, weight: &'w Weight) -> &'w HostWeight {
+        self.precision = self.precision.max(weight.precision);
+        weight.host()
+    }
+
+    /// One block of a cache.
+    pub fn read_kv(&mut self, cache: &KvCache, block: usize) -> Result<KvBlock> {
+        match &self.access {
+            Access::Check(shadow) => return Ok(shadow.read(cache, block)),
+            Access::Fallback => self.context.count_to_host(self.block_bytes(cache)),
+            Access::Resident => {}
+        }
+        self.context.read_kv_uncounted(cache, block)
+    }
+
+    /// Replaces one block of a cache.
+    pub fn write_kv(&mut self, cache: &KvCache, block: usize, data: KvBlock) -> Result<()> {
+        match &mut self.access {
+            Access::Check(shadow) => {
+                shadow.write(cache, block, data, self.context.kv_dtype());
+                return Ok(());
+            }
+            Access::Fallback => self.context.count_to_device(self.block_bytes(cache)),
+            Access::Resident => {}
+        }
+        self.context.write_kv_uncounted(cache, block, &data)
+    }
+
+    fn block_bytes(&self, cache: &KvCache) -> u64 {
+        (2 * cache.layout().block_len() * self.context.kv_dtype().size()) as u64
+    }
+}

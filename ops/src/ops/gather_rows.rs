@@ -1,0 +1,70 @@
+use crate::conformance::{Case, Tolerance};
+use crate::{Error, Host, HostTensor, Op, Result, Shape, Tensor, TensorSpec};
+
+/// Row `i` of the output is row `rows[i]` of `x`. Rows may repeat, in any order.
+pub struct GatherRows;
+
+/// The arguments of [`GatherRows`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct GatherRowsArgs<'a> {
+    /// `[tokens, features]`.
+    pub x: &'a Tensor,
+    /// At least one row of `x`: in a model, the step's [`logit_rows`](crate::Step::logit_rows).
+    pub rows: &'a [u32],
+}
+
+impl<'a> GatherRowsArgs<'a> {
+    /// These `rows` of `x`.
+    pub fn new(x: &'a Tensor, rows: &'a [u32]) -> Self {
+        Self { x, rows }
+    }
+}
+
+impl Op for GatherRows {
+    const NAME: &'static str = "GatherRows";
+    type Args<'a> = GatherRowsArgs<'a>;
+    type Output = Tensor;
+
+    #[inline]
+    fn validate(args: &GatherRowsArgs<'_>) -> Result<TensorSpec> {
+        let x = args.x.float_shape("x")?;
+        match args.rows.iter().max() {
+            None => Err(Error::input("`rows` is empty, expected at least one row")),
+            Some(&row) if row as usize >= x.rows() => Err(Error::shape("x", x, format!("a row {row}"))),
+            Some(_) => Ok(TensorSpec::floats(Shape::new(args.rows.len(), x.cols()))),
+        }
+    }
+
+    fn reference(args: &GatherRowsArgs<'_>, host: &mut Host<'_>) -> Result<HostTensor> {
+        let (x, cols) = (host.tensor(args.x)?, args.x.cols());
+        let x = x.floats();
+        let rows = args.rows.iter().flat_map(|&row| &x[row as usize * cols..][..cols]);
+        HostTensor::from_f32(Shape::new(args.rows.len(), cols), rows.copied().collect())
+    }
+
+    fn tolerance(_: &GatherRowsArgs<'_>) -> Tolerance {
+        Tolerance::EXACT
+    }
+
+    fn cases() -> Vec<Case> {
+        let case = |id: &str, tokens: usize, cols: usize, rows: Vec<u32>| {
+            Case::new(format!("{tokens}x{cols}-{id}"), move |trial| {
+                let x = trial.tensor(tokens, cols, 1.0)?;
+                trial.check::<Self>(GatherRowsArgs::new(&x, &rows))
+            })
+        };
+        vec![
+            case("only", 1, 1, vec![0]),
+            case("repeats", 31, 33, vec![30, 0, 30, 7, 7]),
+            case("reversed", 33, 64, (0..33).rev().collect()),
+            case("tile-edge", 65, 32, vec![31, 32, 63, 64]),
+            case("only", 1, 576, vec![0]).real_shape(),
+            case("all", 16, 576, (0..16).collect()).real_shape(),
+            case("last", 300, 576, vec![299]).real_shape(),
+            case("ragged", 40, 4096, vec![4, 5, 39]).real_shape(),
+        ]
+    }
+}
+
+crate::register_op!(GatherRows);

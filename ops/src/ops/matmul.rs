@@ -1,0 +1,112 @@
+use super::dot;
+use crate::conformance::{Case, Tolerance, Trial, WeightFormat};
+use crate::{Error, Host, HostTensor, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole};
+
+/// `x · weightᵀ`, with the weight in any [`HostWeight`](crate::HostWeight) format.
+pub struct Matmul;
+
+/// The arguments of [`Matmul`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct MatmulArgs<'a> {
+    /// `[tokens, inputs]`.
+    pub x: &'a Tensor,
+    /// `[outputs, inputs]`, in the role [`WeightRole::Matmul`].
+    pub weight: &'a Weight,
+}
+
+impl<'a> MatmulArgs<'a> {
+    /// `x · weightᵀ`.
+    pub fn new(x: &'a Tensor, weight: &'a Weight) -> Self {
+        Self { x, weight }
+    }
+}
+
+impl Op for Matmul {
+    const NAME: &'static str = "Matmul";
+    type Args<'a> = MatmulArgs<'a>;
+    type Output = Tensor;
+
+    #[inline]
+    fn validate(args: &MatmulArgs<'_>) -> Result<TensorSpec> {
+        let (x, weight) = (args.x.float_shape("x")?, args.weight.shape_for("weight", WeightRole::Matmul)?);
+        if x.cols() != weight.cols() {
+            return Err(Error::shape("x", x, format!("rows of {} for the weight {weight}", weight.cols())));
+        }
+        Ok(TensorSpec::floats(Shape::new(x.rows(), weight.rows())))
+    }
+
+    fn reference(args: &MatmulArgs<'_>, host: &mut Host<'_>) -> Result<HostTensor> {
+        let (x, weight) = (host.tensor(args.x)?, host.weight(args.weight));
+        let (x, outputs, inputs) = (x.floats(), weight.shape().rows(), weight.shape().cols());
+        let mut out = vec![0.0; args.x.rows() * outputs];
+        let mut weight_row = vec![0.0; inputs];
+        for output in 0..outputs {
+            weight.read_row(output, &mut weight_row);
+            for (token, x) in x.chunks(inputs).enumerate() {
+                out[token * outputs + output] = dot(x, &weight_row) as f32;
+            }
+        }
+        HostTensor::from_f32(Shape::new(args.x.rows(), outputs), out)
+    }
+
+    fn tolerance(_: &MatmulArgs<'_>) -> Tolerance {
+        Tolerance::ACCUMULATION
+    }
+
+    fn cases() -> Vec<Case> {
+        // One weight meets each number of tokens, since providers change kernels with it.
+        let case = |format: WeightFormat, outputs: usize, inputs: usize, tokens: &'static [usize]| {
+            Case::new(format!("{format}-n{outputs}-k{inputs}"), move |trial| {
+                let weight = trial.weight(Shape::new(outputs, inputs), format, WeightRole::Matmul)?;
+                tokens.iter().try_for_each(|&tokens| check(trial, &weight, tokens))
+            })
+        };
+        let mut cases = Vec::new();
+        for &format in WeightFormat::DENSE {
+            cases.extend([
+                case(format, 1, 1, &[1]),
+                case(format, 1, 65, &[1, 3]),
+                case(format, 31, 33, &[1, 2, 33]),
+                case(format, 32, 32, &[1, 32]),
+                case(format, 33, 31, &[1, 5, 31]),
+                case(format, 130, 200, &[1, 7, 65]),
+            ]);
+        }
+        for &format in WeightFormat::AFFINE {
+            cases.extend([case(format, 1, 128, &[1, 3]), case(format, 33, 384, &[1, 2, 5, 33])]);
+        }
+        for format in [WeightFormat::BF16, WeightFormat::Q4] {
+            cases.push(Case::new(format!("{format}-unaligned"), move |trial| {
+                let weight = trial.unaligned_weight(Shape::new(33, 128), format, WeightRole::Matmul)?;
+                [1, 9].into_iter().try_for_each(|tokens| check(trial, &weight, tokens))
+            }));
+            cases.push(case(format, 64, 64, &[1, 2, 3, 4, 6, 8, 11, 12, 13, 16, 17, 24, 513]));
+            let smollm2 = [case(format, 192, 576, &[1, 16, 70]), case(format, 576, 1536, &[1, 33])];
+            cases.extend(smollm2.map(Case::real_shape));
+            cases.push(case(format, 1024, 4096, &[1, 9]).real_shape());
+            // SmolLM2's head, and Mistral-7B's longest rows.
+            let large = [case(format, 49152, 576, &[1, 2]), case(format, 4096, 14336, &[1, 5])];
+            cases.extend(large.map(|case| case.real_shape().large()));
+        }
+        cases
+    }
+}
+
+fn check(trial: &mut Trial<'_>, weight: &Weight, tokens: usize) -> Result<()> {
+    let inputs = weight.shape().cols();
+    let mut values = trial.values(tokens * inputs, 1.0);
+    if weight.shape().rows() == 1 {
+        // A lone output is its row's scale, so its terms must not cancel.
+        let signs = weight.host().floats();
+        values.iter_mut().zip(signs.iter().cycle()).for_each(|(value, sign)| *value = value.copysign(*sign));
+    }
+    // One term in a long sum is within rounding, unless it is large: these make a dropped end show.
+    for row in values.chunks_mut(inputs) {
+        [0, inputs - 1].into_iter().for_each(|end| row[end] = 4f32.copysign(row[end]));
+    }
+    let x = trial.tensor_of(tokens, inputs, values)?;
+    trial.check::<Matmul>(MatmulArgs::new(&x, weight))
+}
+
+crate::register_op!(Matmul);

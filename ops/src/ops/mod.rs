@@ -1,0 +1,45 @@
+//! The built-in ops, a file for each.
+
+mod add;
+mod embedding;
+mod gather_rows;
+mod greedy_argmax;
+mod matmul;
+mod paged_attention;
+mod reshape_and_cache;
+mod rms_norm;
+mod rope_cos_sin_cache;
+mod rope_from_cache;
+mod rope_neox;
+mod rotation;
+mod silu_and_mul;
+
+pub use add::{Add, AddArgs};
+pub use embedding::{Embedding, EmbeddingArgs};
+pub use gather_rows::{GatherRows, GatherRowsArgs};
+pub use greedy_argmax::{GreedyArgmax, GreedyArgmaxArgs};
+pub use matmul::{Matmul, MatmulArgs};
+pub use paged_attention::{PagedAttention, PagedAttentionArgs};
+pub use reshape_and_cache::{ReshapeAndCache, ReshapeAndCacheArgs};
+pub use rms_norm::{RmsNorm, RmsNormArgs};
+pub use rope_cos_sin_cache::{RopeCosSinCache, RopeCosSinCacheArgs};
+pub use rope_from_cache::{RopeFromCache, RopeFromCacheArgs};
+pub use rope_neox::{RopeNeox, RopeNeoxArgs};
+pub use rotation::RopeFrequencies;
+pub use silu_and_mul::{SiluAndMul, SiluAndMulArgs};
+
+/// Shapes for the cases of ops that work row by row: one element, and each side of a 32-wide tile.
+const TILE_EDGES: [(usize, usize); 5] = [(1, 1), (1, 31), (31, 33), (32, 32), (33, 65)];
+
+/// A dot product in `f64`. Eight running sums, always in the same order, let the compiler keep the references usable
+/// on real models.
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    let ((a_lanes, a_rest), (b_lanes, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let mut sums = [0.0; 8];
+    for (a, b) in a_lanes.iter().zip(b_lanes) {
+        for lane in 0..8 {
+            sums[lane] += f64::from(a[lane]) * f64::from(b[lane]);
+        }
+    }
+    sums.iter().sum::<f64>() + a_rest.iter().zip(b_rest).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>()
+}

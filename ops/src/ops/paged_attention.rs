@@ -1,0 +1,224 @@
+use std::ops::Range;
+
+use super::dot;
+use crate::conformance::{Case, Tolerance, Trial};
+use crate::{Error, Host, HostTensor, KvCache, Op, Result, Step, Tensor, TensorSpec};
+
+/// Causal, grouped-query attention of a ragged batch over a paged cache, which already holds this step's keys and
+/// values.
+///
+/// The query at position `i` sees the key at position `j` of its own sequence when `0 <= i - j < window`. Query head
+/// `h` reads KV head `h / (heads / kv_heads)`. The output, in the shape of the queries, is
+/// `softmax(scale * q · k) · v`. Slots that no query sees may hold any finite values.
+pub struct PagedAttention;
+
+/// The arguments of [`PagedAttention`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct PagedAttentionArgs<'a> {
+    /// `[tokens, heads * head_dim]`.
+    pub queries: &'a Tensor,
+    /// The layer's cache, which gives `kv_heads` and `head_dim`.
+    pub cache: &'a KvCache,
+    /// Gives the sequences, their positions, and their block tables for the cache's group.
+    pub step: &'a Step,
+    /// What scores are multiplied by before the softmax. It need not be `1 / sqrt(head_dim)`.
+    pub scale: f32,
+    /// How many keys a query sees at most, its own included.
+    pub window: Option<usize>,
+}
+
+impl<'a> PagedAttentionArgs<'a> {
+    /// Attention over all earlier positions.
+    pub fn new(queries: &'a Tensor, cache: &'a KvCache, step: &'a Step, scale: f32) -> Self {
+        Self { queries, cache, step, scale, window: None }
+    }
+
+    /// Limits each query to a sliding window.
+    pub fn with_window(self, window: Option<usize>) -> Self {
+        Self { window, ..self }
+    }
+
+    /// The number of query heads.
+    #[inline]
+    pub fn heads(&self) -> usize {
+        self.queries.cols() / self.cache.layout().head_dim
+    }
+
+    /// The positions of the keys that the query at `position` sees.
+    #[inline]
+    pub fn visible(&self, position: usize) -> Range<usize> {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
+    }
+}
+
+impl Op for PagedAttention {
+    const NAME: &'static str = "PagedAttention";
+    type Args<'a> = PagedAttentionArgs<'a>;
+    type Output = Tensor;
+
+    #[inline]
+    fn validate(args: &PagedAttentionArgs<'_>) -> Result<TensorSpec> {
+        let (queries, layout) = (args.queries.float_shape("queries")?, args.cache.layout());
+        if queries.rows() != args.step.rows() || !queries.cols().is_multiple_of(layout.width()) {
+            let expected =
+                format!("{} rows of a multiple of {} heads of {}", args.step.rows(), layout.kv_heads, layout.head_dim);
+            return Err(Error::shape("queries", queries, expected));
+        }
+        if args.window == Some(0) || !(args.scale.is_finite() && args.scale > 0.0) {
+            let (window, scale) = (args.window, args.scale);
+            return Err(Error::input(format!("`window` is {window:?} and `scale` {scale}, expected both above 0")));
+        }
+        args.cache.check_step(args.step)?;
+        for (index, sequence) in args.step.sequences().iter().enumerate() {
+            let oldest = args.visible(sequence.positions().start).start;
+            if oldest / layout.block_size < sequence.block_table(args.cache.group()).first() {
+                return Err(Error::input(format!("sequence {index} sees position {oldest}, whose block is gone")));
+            }
+        }
+        Ok(TensorSpec::floats(queries))
+    }
+
+    fn reference(args: &PagedAttentionArgs<'_>, host: &mut Host<'_>) -> Result<HostTensor> {
+        let queries = host.tensor(args.queries)?;
+        let (queries, layout) = (queries.floats(), args.cache.layout());
+        let (head_dim, heads_per_kv) = (layout.head_dim, args.heads() / layout.kv_heads);
+        let mut out = Vec::with_capacity(queries.len());
+        for sequence in args.step.sequences() {
+            let table = sequence.block_table(args.cache.group());
+            let (mut keys, mut values) = (Vec::new(), Vec::new());
+            for &block in table.blocks() {
+                let data = host.read_kv(args.cache, block as usize)?;
+                keys.extend(data.keys);
+                values.extend(data.values);
+            }
+            let first_held = table.first() * layout.block_size;
+            for (row, position) in sequence.rows().zip(sequence.positions()) {
+                let row = &queries[row * args.queries.cols()..][..args.queries.cols()];
+                for (head, query) in row.chunks(head_dim).enumerate() {
+                    let start = |j: usize| (j - first_held) * layout.width() + head / heads_per_kv * head_dim;
+                    let score = |j| f64::from(args.scale) * dot(query, &keys[start(j)..][..head_dim]);
+                    let scores: Vec<f64> = args.visible(position).map(score).collect();
+                    let best = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+                    let (mut total, mut sums) = (0.0, vec![0.0; head_dim]);
+                    for (j, score) in args.visible(position).zip(scores) {
+                        let weight = (score - best).exp();
+                        total += weight;
+                        sums.iter_mut().zip(&values[start(j)..]).for_each(|(sum, &v)| *sum += weight * f64::from(v));
+                    }
+                    out.extend(sums.iter().map(|sum| (sum / total) as f32));
+                }
+            }
+        }
+        HostTensor::from_f32(args.queries.shape(), out)
+    }
+
+    fn tolerance(_: &PagedAttentionArgs<'_>) -> Tolerance {
+        Tolerance::ATTENTION
+    }
+
+    fn cases() -> Vec<Case> {
+        const SMALL: Heads = (4, 2, 64);
+        const SMOLLM2: Heads = (9, 3, 64);
+        const QWEN3: Heads = (16, 8, 128);
+        const MISTRAL: Heads = (32, 8, 128);
+        let decode_batch = |_| (0..16).map(|sequence| (5 * sequence, 1)).collect();
+        vec![
+            batch("one-key", (1, 1, 2), None, |_| vec![(0, 1)]),
+            batch("prefill-31", (3, 3, 24), None, |_| vec![(0, 31)]),
+            batch("prefill-32", (2, 1, 32), None, |_| vec![(0, 32)]),
+            batch("chunk", (5, 1, 80), Some(20), |_| vec![(45, 9)]),
+            batch("prefill-33", SMALL, None, |_| vec![(0, 33)]),
+            batch("block-ends", SMALL, None, |block| vec![(block - 1, 1), (block, 1), (0, 1), (2 * block - 2, 1)]),
+            batch("contiguous", SMALL, None, |block| vec![(block + 3, block + 2), (2 * block + 1, 1)]),
+            batch("contiguous-window-8", SMALL, Some(8), |block| vec![(block + 3, 12), (2 * block + 1, 1)]),
+            batch("window-1", SMALL, Some(1), |_| vec![(30, 5), (9, 1)]),
+            batch("window-8", SMALL, Some(8), |block| vec![(0, 2 * block + 5), (3 * block + 1, 1), (block + 9, 7)]),
+            batch("window-past-the-end", SMALL, Some(4096), |_| vec![(0, 20), (40, 1)]),
+            batch("own-scale", SMALL, None, |_| vec![(0, 9), (40, 1)]),
+            batch("low-scores", SMALL, None, |_| vec![(0, 9), (40, 1)]),
+            batch("high-scores", SMALL, None, |_| vec![(0, 9), (40, 1)]),
+            window_edge(8),
+            window_edge(33),
+            window_edge(4096).real_shape().large(),
+            batch("prefill-70", SMOLLM2, None, |_| vec![(0, 70)]).real_shape(),
+            batch("ragged", SMOLLM2, None, |block| vec![(block + 5, 19), (300, 1), (0, 3)]).real_shape(),
+            batch("decode-batch", SMOLLM2, None, decode_batch).real_shape(),
+            batch("decode-2048", SMOLLM2, None, |_| vec![(2048, 1)]).real_shape(),
+            batch("chunk-512", SMOLLM2, None, |_| vec![(512, 512)]).real_shape().large(),
+            batch("ragged", QWEN3, None, |_| vec![(0, 17), (70, 1)]).real_shape(),
+            batch("decode", MISTRAL, None, |_| vec![(100, 1)]).real_shape(),
+            batch("prefill-33", MISTRAL, Some(4096), |_| vec![(0, 33)]).real_shape(),
+            batch("window-4096", MISTRAL, Some(4096), |_| vec![(4200, 3)]).real_shape().large(),
+        ]
+    }
+}
+
+/// Query heads, KV heads and `head_dim`.
+type Heads = (usize, usize, usize);
+
+/// Random keys and values. `spans` gives each sequence's first position and number of tokens, from the block size.
+fn batch(name: &'static str, shape: Heads, window: Option<usize>, spans: fn(usize) -> Vec<(usize, usize)>) -> Case {
+    let (heads, kv_heads, head_dim) = shape;
+    let scale = if name == "own-scale" { 0.05 } else { (head_dim as f32).powf(-0.5) };
+    // Added to every score. Far below 0, padding that reaches the softmax outweighs the keys; above 11, an `exp` that
+    // does not subtract the maximum overflows f16.
+    let offset = match name {
+        "low-scores" => -8.0,
+        "high-scores" => 12.0,
+        _ => 0.0,
+    };
+    Case::new(format!("h{heads}-kv{kv_heads}-d{head_dim}-{name}"), move |trial| {
+        let (spans, width) = (spans(trial.block_size()), kv_heads * head_dim);
+        let lengths: Vec<_> = spans.iter().map(|(first, len)| first + len).collect();
+        let with_first_features = |mut values: Vec<f32>, first: f32| {
+            if offset != 0.0 {
+                values.iter_mut().step_by(head_dim).for_each(|value| *value = first);
+            }
+            values
+        };
+        let shuffled = !name.starts_with("contiguous");
+        let (cache, tables) = trial.paged_cache((kv_heads, head_dim), &lengths, shuffled, |trial, sequence, at| {
+            let seen = window.is_none_or(|window| at + window > spans[sequence].0);
+            seen.then(|| (with_first_features(trial.values(width, 1.0), offset), trial.values(width, 1.0)))
+        })?;
+        let step = trial.paged_step(&spans, &tables, window)?;
+        let queries = with_first_features(trial.values(step.rows() * heads * head_dim, 1.5), 1.0 / scale);
+        let queries = trial.tensor_of(step.rows(), heads * head_dim, queries)?;
+        trial.check::<PagedAttention>(PagedAttentionArgs::new(&queries, &cache, &step, scale).with_window(window))
+    })
+}
+
+/// Every position from where the window first fills to two blocks later: each as a decode, then all as one chunk.
+///
+/// One key among thousands is within rounding, so one head aims at the oldest key that it sees and the other at the
+/// newest, and each also at the neighbour that it must not see. One key too many or too few then changes the output.
+fn window_edge(window: usize) -> Case {
+    const HEADS: usize = 2;
+    const HEAD_DIM: usize = 128;
+    Case::new(format!("h{HEADS}-kv1-d{HEAD_DIM}-window-{window}-edge"), move |trial| {
+        let sweep = window - 2..window + 2 * trial.block_size() + 1;
+        // Keys of one length, so that each aimed-at key scores alike.
+        let signs = |trial: &mut Trial<'_>| trial.values(HEAD_DIM, 1.0).iter().map(|value| value.signum()).collect();
+        let keys: Vec<Vec<f32>> = (0..=sweep.end).map(|_| signs(trial)).collect();
+        let (cache, tables) = trial.paged_cache((1, HEAD_DIM), &[keys.len()], true, |trial, _, at| {
+            Some((keys[at].clone(), trial.values(HEAD_DIM, 1.0)))
+        })?;
+        let query = |position: usize| -> Vec<f32> {
+            let old_edge = [position.checked_sub(window), (position + 1).checked_sub(window)];
+            let new_edge = [Some(position), Some(position + 1)];
+            let aim = |pair: [Option<usize>; 2], i: usize| pair.iter().flatten().map(|&at| keys[at][i]).sum::<f32>();
+            [old_edge, new_edge].into_iter().flat_map(|pair| (0..HEAD_DIM).map(move |i| aim(pair, i))).collect()
+        };
+        let decodes = sweep.clone().map(|position| position..position + 1);
+        for positions in decodes.chain([sweep]) {
+            let step = trial.paged_step(&[(positions.start, positions.len())], &tables, Some(window))?;
+            let queries = trial.tensor_of(step.rows(), HEADS * HEAD_DIM, positions.flat_map(query).collect())?;
+            let args = PagedAttentionArgs::new(&queries, &cache, &step, (HEAD_DIM as f32).powf(-0.5));
+            trial.check::<PagedAttention>(args.with_window(Some(window)))?;
+        }
+        Ok(())
+    })
+}
+
+crate::register_op!(PagedAttention);

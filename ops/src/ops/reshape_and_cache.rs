@@ -1,0 +1,105 @@
+use std::collections::BTreeMap;
+
+use crate::conformance::{Case, Tolerance};
+use crate::{Error, Host, KvCache, Op, Result, Shape, Step, Tensor};
+
+/// Writes row `i` of the keys and values to slot `slot_mapping[i]` of the cache. No other slot changes.
+pub struct ReshapeAndCache;
+
+/// The arguments of [`ReshapeAndCache`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ReshapeAndCacheArgs<'a> {
+    /// `[tokens, kv_heads * head_dim]`.
+    pub keys: &'a Tensor,
+    /// The same shape.
+    pub values: &'a Tensor,
+    /// The layer's cache.
+    pub cache: &'a KvCache,
+    /// Gives the slots, for the cache's group.
+    pub step: &'a Step,
+}
+
+impl<'a> ReshapeAndCacheArgs<'a> {
+    /// Stores this step's `keys` and `values` in `cache`.
+    pub fn new(keys: &'a Tensor, values: &'a Tensor, cache: &'a KvCache, step: &'a Step) -> Self {
+        Self { keys, values, cache, step }
+    }
+
+    /// The slot of each row. No two are equal.
+    #[inline]
+    pub fn slot_mapping(&self) -> &'a [u32] {
+        self.step.slot_mapping(self.cache.group())
+    }
+}
+
+impl Op for ReshapeAndCache {
+    const NAME: &'static str = "ReshapeAndCache";
+    type Args<'a> = ReshapeAndCacheArgs<'a>;
+    type Output = ();
+
+    #[inline]
+    fn validate(args: &ReshapeAndCacheArgs<'_>) -> Result<()> {
+        let expected = Shape::new(args.step.rows(), args.cache.layout().width());
+        for (argument, tensor) in [("keys", args.keys), ("values", args.values)] {
+            if tensor.float_shape(argument)? != expected {
+                return Err(Error::shape(argument, tensor.shape(), expected));
+            }
+        }
+        args.cache.check_step(args.step)
+    }
+
+    fn reference(args: &ReshapeAndCacheArgs<'_>, host: &mut Host<'_>) -> Result<()> {
+        let (keys, values) = (host.tensor(args.keys)?, host.tensor(args.values)?);
+        let (block_size, width) = (args.cache.layout().block_size, args.cache.layout().width());
+        let mut by_block = BTreeMap::<usize, Vec<_>>::new();
+        for (row, &slot) in args.slot_mapping().iter().enumerate() {
+            by_block.entry(slot as usize / block_size).or_default().push((row, slot as usize % block_size));
+        }
+        for (block, rows) in by_block {
+            let mut data = host.read_kv(args.cache, block)?;
+            for (row, offset) in rows {
+                keys.read(row * width, &mut data.keys[offset * width..][..width]);
+                values.read(row * width, &mut data.values[offset * width..][..width]);
+            }
+            host.write_kv(args.cache, block, data)?;
+        }
+        Ok(())
+    }
+
+    fn tolerance(_: &ReshapeAndCacheArgs<'_>) -> Tolerance {
+        Tolerance::KV_STORE
+    }
+
+    fn cases() -> Vec<Case> {
+        // `spans` gives each sequence's first position and number of tokens, from the block size.
+        let case = |name: &str, kv_heads: usize, head_dim: usize, spans: fn(usize) -> Vec<(usize, usize)>| {
+            let shuffled = name != "contiguous";
+            Case::new(format!("h{kv_heads}-d{head_dim}-{name}"), move |trial| {
+                let (spans, width) = (spans(trial.block_size()), kv_heads * head_dim);
+                let lengths: Vec<_> = spans.iter().map(|(first, len)| first + len).collect();
+                let (cache, tables) =
+                    trial.paged_cache((kv_heads, head_dim), &lengths, shuffled, |trial, seq, at| {
+                        (at < spans[seq].0).then(|| (trial.values(width, 1.0), trial.values(width, 1.0)))
+                    })?;
+                let step = trial.paged_step(&spans, &tables, None)?;
+                let (keys, values) = (trial.tensor(step.rows(), width, 1.0)?, trial.tensor(step.rows(), width, 1.0)?);
+                trial.check::<Self>(ReshapeAndCacheArgs::new(&keys, &values, &cache, &step))
+            })
+        };
+        vec![
+            case("first-slot", 1, 1, |_| vec![(0, 1)]),
+            case("inside-a-block", 3, 24, |_| vec![(3, 5)]),
+            case("whole-block", 2, 32, |block| vec![(block, block)]),
+            case("block-ends", 2, 64, |block| vec![(block - 1, 1), (block, 1), (0, 1), (block + 1, 1)]),
+            case("contiguous", 2, 64, |block| vec![(block - 3, block + 7)]),
+            case("decode", 3, 64, |block| vec![(block + 5, 1)]).real_shape(),
+            case("prefill-33", 3, 64, |_| vec![(0, 33)]).real_shape(),
+            case("ragged", 3, 64, |block| vec![(block - 2, 2 * block + 3), (7, 1), (0, 31)]).real_shape(),
+            case("decode", 8, 128, |block| vec![(2 * block - 1, 1)]).real_shape(),
+            case("chunk", 8, 128, |_| vec![(5, 40)]).real_shape(),
+        ]
+    }
+}
+
+crate::register_op!(ReshapeAndCache);
