@@ -1,0 +1,159 @@
+#!/usr/bin/env python3
+"""Writes the parity gate's goldens with `transformers` in f32. See docs/goldens.md."""
+
+import argparse
+import io
+import random
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+import checkpoint
+from checkpoint import InputError
+
+FORMAT_VERSION = 1
+STEPS = 16
+TOP = 20
+MAX_PROMPT_IDS = 320
+NEAR_TIE_MNATS = 500
+PROMPT_TEXTS = Path(__file__).resolve().parent.parent / "proof" / "prompts.json"
+# With their continuations, these cross the edges of 16-, 32- and 64-token blocks.
+SEEDED_LENGTHS = (5, 1, 2, 8, 9, 15, 16, 17, 24, 31, 32, 33, 50, 64, 70, MAX_PROMPT_IDS)
+
+
+def gate_prompts(folder: Path, vocabulary: int) -> list[list[int]]:
+    tokenizer = checkpoint.load_tokenizer(folder)
+    if tokenizer is None:
+        rng = random.Random(0)
+        return [[int(rng.random() * vocabulary) for _ in range(n)] for n in SEEDED_LENGTHS]
+    return [tokenizer.encode(text)[:MAX_PROMPT_IDS] for text in checkpoint.read_json(PROMPT_TEXTS)]
+
+
+@torch.inference_mode()
+def greedy(model: Any, prompt: list[int], steps: int = STEPS, top: int = TOP) -> dict[str, Any]:
+    """The greedy continuation of `prompt`, past any EOS, and each step's best log-probs."""
+    top_ids, top_logprobs = [], []
+    cache, ids = None, prompt
+    for _ in range(steps):
+        output = model(torch.tensor([ids]), cache=cache, use_cache=True, logits_to_keep=1)
+        # A stable sort puts the lowest id first on a tie, as `GreedyArgmax` does.
+        best = output.logits[0, -1].double().log_softmax(-1).sort(descending=True, stable=True)
+        top_ids.append(best.indices[:top].tolist())
+        top_logprobs.append([round(value, 5) for value in best.values[:top].tolist()])
+        cache, ids = output.cache, top_ids[-1][:1]
+    return {
+        "prompt_ids": prompt,
+        "token_ids": [step[0] for step in top_ids],
+        "top_ids": top_ids,
+        "top_logprobs": top_logprobs,
+    }
+
+
+@torch.inference_mode()
+def teacher_forced(model: Any, prompt: list[int], tokens: list[int]) -> torch.Tensor:
+    """Row `i` holds the log-probs that follow `prompt` and the first `i` of `tokens`."""
+    ids = torch.tensor([prompt + tokens[:-1]])
+    logits: torch.Tensor = model(ids, use_cache=False, logits_to_keep=len(tokens)).logits[0]
+    return logits.double().log_softmax(-1)
+
+
+def write_goldens(name: str, out: Path) -> None:
+    folder = checkpoint.locate(name)
+    model = checkpoint.load_model(folder)
+    goldens = {
+        "version": FORMAT_VERSION,
+        "provenance": {
+            "oracle": "transformers",
+            "oracle_version": transformers.__version__,
+            "dtype": "float32",
+            "model": folder.resolve().name if Path(name).is_dir() else name,
+            "weights_sha256": checkpoint.weights_sha256(folder),
+            "config": checkpoint.read_json(folder / "config.json"),
+        },
+        "prompts": [greedy(model, ids) for ids in gate_prompts(folder, model.config.vocab_size)],
+    }
+    checkpoint.write_compact_json(out / "goldens.json", goldens)
+    print(f"wrote {out / 'goldens.json'}")
+
+
+def read_prompts(goldens_path: Path, folder: Path) -> list[list[int]]:
+    """The prompts of goldens, provided that they were made from the checkpoint in `folder`."""
+    goldens = checkpoint.read_json(goldens_path)
+    try:
+        if goldens["version"] != FORMAT_VERSION:
+            raise InputError(f"{goldens_path} has version {goldens['version']}, not 1")
+        provenance = goldens["provenance"]
+        if provenance["weights_sha256"] != checkpoint.weights_sha256(folder):
+            raise InputError(f"{goldens_path} was made from other weights than those in {folder}")
+        if provenance["config"] != checkpoint.read_json(folder / "config.json"):
+            raise InputError(f"{goldens_path} was made with another config than that in {folder}")
+        return [prompt["prompt_ids"] for prompt in goldens["prompts"]]
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{goldens_path} is not a whole goldens file: {error!r}") from error
+
+
+def write_npy(path: Path, rows: list[list[int]]) -> None:
+    buffer = io.BytesIO()
+    np.save(buffer, np.array(rows, dtype="<i4"))
+    checkpoint.write_whole(path, buffer.getvalue())
+    print(f"wrote {path}")
+
+
+def write_pair(name: str, goldens: Path, lane: str) -> bool:
+    """Writes the golden pair of `lane`, and tells whether each gap is a near-tie at most."""
+    if not re.fullmatch(r"[\w.-]+", lane):
+        raise InputError(f"{lane!r} is not a lane name such as cpu or tenstorrent-simulator")
+    folder = checkpoint.locate(name)
+    prompts = read_prompts(goldens / "goldens.json", folder)
+    source = goldens / f"our_ids_{lane}.i32"
+    if not source.exists():
+        raise InputError(f"{source} is missing; `opsel gate --bootstrap` writes it")
+    raw, size = source.read_bytes(), 4 * len(prompts) * STEPS
+    if len(raw) != size:
+        raise InputError(f"{source} has {len(raw)} bytes, not {size}")
+    ours: list[list[int]] = np.frombuffer(raw, dtype="<i4").reshape(-1, STEPS).tolist()
+    model = checkpoint.load_model(folder)
+    for token in (token for row in ours for token in row):
+        if not 0 <= token < model.config.vocab_size:
+            raise InputError(f"{source} holds the id {token}, which is outside the vocabulary")
+
+    gaps: list[list[int]] = []
+    for prompt, tokens in zip(prompts, ours, strict=True):
+        logprobs = teacher_forced(model, prompt, tokens)
+        gap = logprobs.amax(-1) - logprobs[range(STEPS), tokens]
+        gaps.append((gap * 1000).round().int().tolist())
+    write_npy(goldens / f"our_ids_{lane}.npy", ours)
+    write_npy(goldens / f"neartie_gap_mnats_{lane}.npy", gaps)
+    largest = max(map(max, gaps))
+    print(f"largest gap: {largest} millinats (the gate allows {NEAR_TIE_MNATS})")
+    return largest <= NEAR_TIE_MNATS
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    goldens = commands.add_parser("goldens", help="write DIR/goldens.json")
+    goldens.add_argument("--out", type=Path, required=True, metavar="DIR")
+    pair = commands.add_parser("pair", help="turn a lane's bootstrap into its golden pair")
+    pair.add_argument("--goldens", type=Path, required=True, metavar="DIR")
+    pair.add_argument("--lane", required=True, help="such as cpu or tenstorrent-simulator")
+    for command in (goldens, pair):
+        command.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face id")
+    args = parser.parse_args()
+    try:
+        if args.command == "pair":
+            return 0 if write_pair(args.model, args.goldens, args.lane) else 1
+        write_goldens(args.model, args.out)
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
