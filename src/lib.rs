@@ -1,1 +1,12 @@
 //! Run language models through named ops, and prove which device did the work.
+//!
+//! This crate links the built-in devices and gathers the others under one name. A crate that adds an op, a device or
+//! an architecture gets the whole command line for it from [`cli::main`].
+#![forbid(unsafe_code)]
+
+pub mod cli;
+
+pub use opsel_cpu as cpu;
+pub use opsel_models as models;
+pub use opsel_ops as ops;
+pub use opsel_proof as proof;

@@ -1,0 +1,94 @@
+//! The flags that every subcommand shares, and the context that they open.
+
+use clap::{Args, ValueEnum};
+use opsel_ops::registry::{self, DeviceEntry};
+use opsel_ops::{Context, ContextOptions, ErrorKind};
+
+use super::Failure;
+
+pub(super) const HEADING: &str = "Shared options";
+const DEFAULT_DEVICE: &str = "cpu";
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = HEADING)]
+pub(super) struct DeviceFlags {
+    /// The device to run on; `opsel devices` lists them [default: cpu]
+    #[arg(long, global = true, value_name = "D")]
+    pub(super) device: Option<String>,
+    /// One of the device's own options, such as index=1
+    #[arg(long, global = true, value_name = "K=V", value_parser = key_and_value)]
+    device_opt: Vec<(String, String)>,
+    /// Host threads [default: the cores that this process may use]
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// Fail where an op would fall back to the host
+    #[arg(long, global = true)]
+    strict: bool,
+    /// Take RoPE's angles from a table, or compute them in each call
+    #[arg(long, global = true, value_enum, default_value_t = Rope::Cache)]
+    pub(super) rope: Rope,
+    /// Make a provider unavailable, for one op or for all; OP:* names all of an op's
+    #[arg(long, global = true, value_name = "[OP:]PROVIDER")]
+    disable: Vec<String>,
+    /// Run an architecture that the device does not list
+    #[arg(long, global = true)]
+    pub(super) allow_unlisted: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum Rope {
+    Cache,
+    Direct,
+}
+
+fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("expected KEY=VALUE")
+}
+
+impl DeviceFlags {
+    pub(super) fn device_name(&self) -> &str {
+        self.device.as_deref().unwrap_or(DEFAULT_DEVICE)
+    }
+
+    /// What the flags ask of their own device, and the defaults for any other.
+    pub(super) fn options_for(&self, device: &str) -> ContextOptions {
+        let mut options = ContextOptions::new(device).strict(self.strict);
+        if let Some(threads) = self.threads {
+            options = options.threads(threads.into());
+        }
+        if device == self.device_name() {
+            options = self.device_opt.iter().fold(options, |options, (key, value)| options.device_option(key, value));
+            options = self.disable.iter().fold(options, ContextOptions::disable);
+        }
+        options
+    }
+
+    /// Opens the device for `work`, and closes it however that ends: some vendor libraries crash in a later close.
+    pub(super) fn with_context<T>(&self, work: impl FnOnce(&Context) -> Result<T, Failure>) -> Result<T, Failure> {
+        let context = Context::open(&self.options_for(self.device_name()))?;
+        let value = work(&context)?;
+        context.close()?;
+        Ok(value)
+    }
+
+    /// Shows `look` the chosen device, or each one when none is chosen, open or else with the reason why not.
+    pub(super) fn survey<T>(
+        &self,
+        mut look: impl FnMut(&'static DeviceEntry, Result<&Context, String>) -> T,
+    ) -> Result<Vec<T>, Failure> {
+        let entries = match &self.device {
+            Some(name) => vec![registry::device(name)?],
+            None => registry::devices(),
+        };
+        let visit = |entry: &'static DeviceEntry| match Context::open(&self.options_for(entry.name())) {
+            Err(error) if error.kind() == ErrorKind::Input => Err(error.into()),
+            Err(error) => Ok(look(entry, Err(error.to_string()))),
+            Ok(context) => {
+                let seen = look(entry, Ok(&context));
+                context.close()?;
+                Ok(seen)
+            }
+        };
+        entries.into_iter().map(visit).collect()
+    }
+}

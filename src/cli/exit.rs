@@ -1,0 +1,58 @@
+//! Exit codes, which outside scripts depend on.
+
+use opsel_ops::ErrorKind;
+use serde_json::json;
+
+use super::Output;
+
+pub(super) const HELP: &str = "\
+Exit codes:
+  0  done; for a check, it ran and passed
+  1  a check ran and failed, a device failed, or --strict met a fallback
+  2  bad usage or bad input
+  3  nothing was checked: a bootstrap, an unavailable device, no cases";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Exit {
+    Done = 0,
+    Failed = 1,
+    BadInput = 2,
+    NothingChecked = 3,
+}
+
+/// Why a command ended early.
+#[derive(Debug)]
+pub(super) struct Failure {
+    exit: Exit,
+    message: String,
+}
+
+impl Failure {
+    pub(super) fn new(kind: ErrorKind, message: impl ToString) -> Self {
+        let exit = match kind {
+            ErrorKind::Input => Exit::BadInput,
+            ErrorKind::Unavailable => Exit::NothingChecked,
+            _ => Exit::Failed,
+        };
+        Self { exit, message: message.to_string() }
+    }
+
+    pub(super) fn input(message: impl ToString) -> Self {
+        Self::new(ErrorKind::Input, message)
+    }
+
+    pub(super) fn report(self, out: &mut Output) -> Exit {
+        eprintln!("error: {}", self.message);
+        if out.owes_json() {
+            // The exit code and stderr already tell of the failure, should stdout be gone too.
+            let _ = out.json(&json!({ "error": self.message, "exit": self.exit as u8 }));
+        }
+        self.exit
+    }
+}
+
+impl From<opsel_ops::Error> for Failure {
+    fn from(error: opsel_ops::Error) -> Self {
+        Self::new(error.kind(), error)
+    }
+}

@@ -1,0 +1,54 @@
+//! The command line, with a file for each subcommand.
+
+mod device_flags;
+mod devices;
+mod exit;
+mod ops;
+mod output;
+mod record;
+mod table;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use self::device_flags::DeviceFlags;
+use self::exit::{Exit, Failure};
+use self::output::Output;
+
+/// Run language models through named ops, and prove which device did the work.
+#[derive(Parser)]
+#[command(name = "opsel", version, after_help = exit::HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    flags: DeviceFlags,
+    /// Print one JSON document, and nothing else, on stdout
+    #[arg(long, global = true, help_heading = device_flags::HEADING)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List each op's providers, in the order that the selector asks them
+    Ops,
+    /// List the devices, and what each really runs on here
+    Devices,
+}
+
+/// Runs the command line of this process, with every op, device and architecture that is linked in.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    output::log_to_stderr();
+    let mut out = Output::new(cli.json);
+    let exit = dispatch(&cli, &mut out).unwrap_or_else(|failure| failure.report(&mut out));
+    ExitCode::from(exit as u8)
+}
+
+fn dispatch(cli: &Cli, out: &mut Output) -> Result<Exit, Failure> {
+    match &cli.command {
+        Command::Ops => ops::run(&cli.flags, out),
+        Command::Devices => devices::run(&cli.flags, out),
+    }
+}

@@ -1,0 +1,95 @@
+//! Results go to stdout; progress, warnings and vendor logs to stderr.
+
+use std::io::{self, Write};
+
+use opsel_ops::ErrorKind;
+use serde::Serialize;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::registry::LookupSpan;
+
+use super::Failure;
+
+/// The `version` of every JSON document. Fields are only ever added within one.
+const JSON_VERSION: u32 = 1;
+
+/// The process's stdout as it was at the start. A device whose vendor library prints may point descriptor 1 at stderr
+/// while it is open, and results still arrive.
+pub(super) struct Output {
+    sink: Box<dyn Write>,
+    json: bool,
+    written: bool,
+}
+
+impl Output {
+    pub(super) fn new(json: bool) -> Self {
+        #[cfg(unix)]
+        if let Ok(own) = std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned() {
+            return Self { sink: Box::new(std::fs::File::from(own)), json, written: false };
+        }
+        Self { sink: Box::new(io::stdout()), json, written: false }
+    }
+
+    pub(super) fn is_json(&self) -> bool {
+        self.json
+    }
+
+    pub(super) fn owes_json(&self) -> bool {
+        self.json && !self.written
+    }
+
+    /// Writes `text` at once, as streaming needs. A reader that has left changes no exit code.
+    pub(super) fn text(&mut self, text: &str) -> Result<(), Failure> {
+        self.written = true;
+        match self.sink.write_all(text.as_bytes()).and_then(|()| self.sink.flush()) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                Err(Failure::new(ErrorKind::Failed, format!("cannot write to stdout: {error}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Writes the command's one JSON document: the fields of `body`, after a `version`.
+    pub(super) fn json(&mut self, body: &impl Serialize) -> Result<(), Failure> {
+        #[derive(Serialize)]
+        struct Document<'a, T> {
+            version: u32,
+            #[serde(flatten)]
+            body: &'a T,
+        }
+        let document = serde_json::to_string(&Document { version: JSON_VERSION, body });
+        self.text(&(document.map_err(|error| Failure::new(ErrorKind::Failed, error))? + "\n"))
+    }
+
+    /// Writes `body` with `--json`, and `text` without.
+    pub(super) fn result(&mut self, body: &impl Serialize, text: impl FnOnce() -> String) -> Result<(), Failure> {
+        if self.json { self.json(body) } else { self.text(&text()) }
+    }
+}
+
+/// Prints the libraries' warnings and progress as plain lines.
+pub(super) fn log_to_stderr() {
+    let subscriber = tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(Level::INFO).event_format(Plain);
+    // A program that embeds the command line may have a subscriber of its own, which then stays.
+    let _ = subscriber.try_init();
+}
+
+struct Plain;
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Plain {
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, N>,
+        mut line: Writer<'_>,
+        event: &Event<'_>,
+    ) -> std::fmt::Result {
+        match *event.metadata().level() {
+            Level::ERROR => line.write_str("error: ")?,
+            Level::WARN => line.write_str("warning: ")?,
+            _ => {}
+        }
+        context.format_fields(line.by_ref(), event)?;
+        writeln!(line)
+    }
+}

@@ -1,0 +1,5 @@
+//! The `opsel` binary.
+
+fn main() -> std::process::ExitCode {
+    opsel::cli::main()
+}
