@@ -50,6 +50,15 @@ impl DeviceFlags {
         self.device.as_deref().unwrap_or(DEFAULT_DEVICE)
     }
 
+    /// The start of a command line that runs `subcommand` of this program on the same device.
+    pub(super) fn command(&self, subcommand: &str) -> String {
+        let program = std::env::args_os().next().map_or("opsel".into(), |name| name.to_string_lossy().into_owned());
+        let mut command = format!("{program} {subcommand} --device {}", self.device_name());
+        command.extend(self.device_opt.iter().map(|(key, value)| format!(" --device-opt {key}={value}")));
+        command.extend(self.threads.map(|threads| format!(" --threads {threads}")));
+        command
+    }
+
     /// What the flags ask of their own device, and the defaults for any other.
     pub(super) fn options_for(&self, device: &str) -> ContextOptions {
         let mut options = ContextOptions::new(device).strict(self.strict);

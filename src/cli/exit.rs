@@ -1,6 +1,7 @@
 //! Exit codes, which outside scripts depend on.
 
 use opsel_ops::ErrorKind;
+use opsel_proof::Verdict;
 use serde_json::json;
 
 use super::Output;
@@ -18,6 +19,16 @@ pub(super) enum Exit {
     Failed = 1,
     BadInput = 2,
     NothingChecked = 3,
+}
+
+impl From<Verdict> for Exit {
+    fn from(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict::Pass => Self::Done,
+            Verdict::NotGated => Self::NothingChecked,
+            _ => Self::Failed,
+        }
+    }
 }
 
 /// Why a command ended early.
@@ -39,6 +50,10 @@ impl Failure {
 
     pub(super) fn input(message: impl ToString) -> Self {
         Self::new(ErrorKind::Input, message)
+    }
+
+    pub(super) fn message(&self) -> &str {
+        &self.message
     }
 
     pub(super) fn report(self, out: &mut Output) -> Exit {

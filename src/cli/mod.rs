@@ -1,8 +1,10 @@
 //! The command line, with a file for each subcommand.
 
+mod conform;
 mod device_flags;
 mod devices;
 mod exit;
+mod junit;
 mod ops;
 mod output;
 mod record;
@@ -31,6 +33,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Check every available provider of a device against the reference
+    Conform(conform::ConformArgs),
     /// List each op's providers, in the order that the selector asks them
     Ops,
     /// List the devices, and what each really runs on here
@@ -48,6 +52,7 @@ pub fn main() -> ExitCode {
 
 fn dispatch(cli: &Cli, out: &mut Output) -> Result<Exit, Failure> {
     match &cli.command {
+        Command::Conform(args) => conform::run(args, &cli.flags, out),
         Command::Ops => ops::run(&cli.flags, out),
         Command::Devices => devices::run(&cli.flags, out),
     }

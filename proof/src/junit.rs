@@ -1,0 +1,57 @@
+//! Reports in the JUnit XML that CI servers read.
+
+use std::path::Path;
+
+use opsel_ops::{Error, Result};
+use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
+
+use crate::file::Draft;
+
+/// One line of a JUnit report.
+#[derive(Clone, Debug)]
+pub struct JunitCase(TestCase);
+
+impl JunitCase {
+    fn new(class: &str, name: &str, mut status: TestCaseStatus, message: &str) -> Self {
+        status.set_message(message);
+        let mut case = TestCase::new(name, status);
+        case.set_classname(class);
+        Self(case)
+    }
+
+    /// A pass, or a failure with this message.
+    pub(crate) fn checked(class: &str, name: &str, failure: Option<&str>) -> Self {
+        match failure {
+            None => Self::new(class, name, TestCaseStatus::success(), ""),
+            Some(message) => Self::new(class, name, TestCaseStatus::non_success(NonSuccessKind::Failure), message),
+        }
+    }
+
+    pub(crate) fn skipped(class: &str, name: &str, reason: &str) -> Self {
+        Self::new(class, name, TestCaseStatus::skipped(), reason)
+    }
+
+    /// A check that could not run, or that checked nothing. It is an error, since servers show a skip as green.
+    pub fn not_run(name: &str, reason: &str) -> Self {
+        Self::new("opsel", name, TestCaseStatus::non_success(NonSuccessKind::Error), reason)
+    }
+}
+
+/// A JUnit file that appears whole, once the check has ended.
+pub struct JunitFile(Draft);
+
+impl JunitFile {
+    /// Finds out now, before a long check, whether `path` can be written.
+    pub fn create(path: &Path) -> Result<Self> {
+        Draft::create(path).map(Self)
+    }
+
+    /// Writes one suite.
+    pub fn finish(mut self, suite: &str, cases: Vec<JunitCase>) -> Result<()> {
+        let (mut report, mut suite) = (Report::new("opsel"), TestSuite::new(suite));
+        suite.add_test_cases(cases.into_iter().map(|case| case.0));
+        report.add_test_suite(suite);
+        self.0.append(report.to_string().map_err(|error| Error::device(error.to_string()))?.as_bytes())?;
+        self.0.finish()
+    }
+}
