@@ -1,0 +1,129 @@
+//! Typed access to a checkpoint's JSON files, with errors that name the file and the field.
+
+use std::fmt::Display;
+
+use opsel_ops::{Error, Result};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+/// No real dimension comes near this, and the product of two of them cannot overflow.
+const MAX_SIZE: usize = 1 << 24;
+
+/// The fields of a `config.json`, or of one object inside it.
+///
+/// Every getter treats `null` like an absent field. [`Config::has`] tells the two apart.
+#[derive(Clone, Debug)]
+pub struct Config {
+    file: String,
+    /// The keys that lead to this object, each followed by a dot.
+    prefix: String,
+    fields: Map<String, Value>,
+}
+
+impl Config {
+    /// Wraps a JSON object. Errors call it `file`.
+    pub fn from_value(file: &str, value: Value) -> Result<Self> {
+        match value {
+            Value::Object(fields) => Ok(Self { file: file.to_owned(), prefix: String::new(), fields }),
+            other => Err(Error::input(format!("{file}: expected a JSON object, found {}", brief(&other)))),
+        }
+    }
+
+    pub(crate) fn parse(file: &str, text: &str) -> Result<Self> {
+        let value =
+            serde_json::from_str(text).map_err(|error| Error::input(format!("{file}: not valid JSON: {error}")))?;
+        Self::from_value(file, value)
+    }
+
+    /// The fields as a JSON object.
+    pub fn to_value(&self) -> Value {
+        Value::Object(self.fields.clone())
+    }
+
+    /// Whether the field is written at all, even as `null`.
+    pub fn has(&self, key: &str) -> bool {
+        self.fields.contains_key(key)
+    }
+
+    /// An optional field of any type.
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let parse = |value| T::deserialize(value).map_err(|error| self.error(key, format!("is wrong: {error}")));
+        self.value(key).map(parse).transpose()
+    }
+
+    /// A dimension that must be there: a whole number from 1 to 2²⁴.
+    pub fn size(&self, key: &str) -> Result<usize> {
+        self.optional_size(key)?.ok_or_else(|| self.missing(key))
+    }
+
+    /// A dimension that may be left out.
+    pub fn optional_size(&self, key: &str) -> Result<Option<usize>> {
+        match self.length(key)? {
+            Some(size) if size > MAX_SIZE => Err(self.error(key, format!("is {size}; the limit is {MAX_SIZE}"))),
+            size => Ok(size),
+        }
+    }
+
+    /// An optional length in tokens: a whole number of at least 1, with no upper limit.
+    pub fn length(&self, key: &str) -> Result<Option<usize>> {
+        let parse = |value: &Value| match value.as_f64() {
+            Some(number) if number >= 1.0 && number.fract() == 0.0 => Ok(number as usize),
+            _ => Err(self.error(key, format!("is {}; expected a whole number of at least 1", brief(value)))),
+        };
+        self.value(key).map(parse).transpose()
+    }
+
+    /// An optional number above zero, within the range of an `f32`.
+    pub fn positive(&self, key: &str) -> Result<Option<f64>> {
+        let parse = |value: &Value| match value.as_f64() {
+            Some(number) if number > 0.0 && (number as f32).is_normal() => Ok(number),
+            _ => Err(self.error(key, format!("is {}; expected a number above 0 that fits an f32", brief(value)))),
+        };
+        self.value(key).map(parse).transpose()
+    }
+
+    /// An optional object inside this one.
+    pub fn section(&self, key: &str) -> Result<Option<Config>> {
+        let parse = |value: &Value| match value {
+            Value::Object(fields) => {
+                Ok(Self { file: self.file.clone(), prefix: format!("{}{key}.", self.prefix), fields: fields.clone() })
+            }
+            other => Err(self.error(key, format!("is {}; expected an object", brief(other)))),
+        };
+        self.value(key).map(parse).transpose()
+    }
+
+    /// An input error that reads "FILE: \`KEY\` PROBLEM".
+    pub fn error(&self, key: &str, problem: impl Display) -> Error {
+        Error::input(format!("{}: `{}{key}` {problem}", self.file, self.prefix))
+    }
+
+    pub(crate) fn missing(&self, key: &str) -> Error {
+        self.error(key, "is missing")
+    }
+
+    pub(crate) fn value(&self, key: &str) -> Option<&Value> {
+        self.fields.get(key).filter(|value| !value.is_null())
+    }
+
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.fields.iter().map(|(key, value)| (key.as_str(), value))
+    }
+
+    /// A field that holds one token id or a list of them.
+    pub(crate) fn token_ids(&self, key: &str) -> Result<Vec<u32>> {
+        match self.value(key) {
+            Some(Value::Array(_)) => Ok(self.get(key)?.unwrap_or_default()),
+            _ => Ok(self.get::<u32>(key)?.into_iter().collect()),
+        }
+    }
+}
+
+/// A value as an error message shows it: a container can be megabytes long.
+fn brief(value: &Value) -> String {
+    match value {
+        Value::Array(_) => "a list".to_owned(),
+        Value::Object(_) => "an object".to_owned(),
+        scalar => scalar.to_string().chars().take(80).collect(),
+    }
+}

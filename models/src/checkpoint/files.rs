@@ -1,0 +1,123 @@
+//! The files of a checkpoint, in a folder or in memory.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::PathBuf;
+
+use opsel_ops::{Bytes, Error, Result};
+
+use super::Config;
+use super::mapping::Mapping;
+
+/// The most that a JSON file or a safetensors header may hold.
+pub(crate) const MAX_JSON_BYTES: u64 = 100_000_000;
+
+#[derive(Debug)]
+pub(crate) enum Files {
+    Folder(PathBuf),
+    Memory(Vec<(String, &'static [u8])>),
+}
+
+impl Files {
+    /// How messages refer to the checkpoint.
+    pub fn origin(&self) -> String {
+        match self {
+            Self::Folder(folder) => folder.display().to_string(),
+            Self::Memory(_) => "the embedded checkpoint".to_owned(),
+        }
+    }
+
+    /// How messages refer to one file.
+    pub fn label(&self, name: &str) -> String {
+        match self {
+            Self::Folder(folder) => folder.join(name).display().to_string(),
+            Self::Memory(_) => name.to_owned(),
+        }
+    }
+
+    pub fn names(&self) -> Result<Vec<String>> {
+        match self {
+            Self::Folder(folder) => fs::read_dir(folder)
+                .and_then(|entries| entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect())
+                .map_err(|error| Error::input(format!("{}: cannot list the folder: {error}", self.origin()))),
+            Self::Memory(files) => Ok(files.iter().map(|(name, _)| name.clone()).collect()),
+        }
+    }
+
+    /// A dangling link counts, so that reading it fails and it is not taken for an absent optional file.
+    pub fn contains(&self, name: &str) -> bool {
+        match self {
+            Self::Folder(folder) => folder.join(name).symlink_metadata().is_ok(),
+            Self::Memory(files) => files.iter().any(|(candidate, _)| candidate == name),
+        }
+    }
+
+    /// A file's bytes, mapped and not read.
+    pub fn map(&self, name: &str) -> Result<Bytes> {
+        let bytes = match self {
+            Self::Folder(folder) => open(folder.join(name)).and_then(|file| Mapping::new(&file)).map(Bytes::new),
+            Self::Memory(files) => find(files, name).map(Bytes::new),
+        };
+        let bytes = bytes.map_err(|error| self.unreadable(name, error))?;
+        self.refuse_lfs_pointer(name, &bytes)?;
+        Ok(bytes)
+    }
+
+    /// An optional text file, without its byte-order mark.
+    pub fn text(&self, name: &str) -> Result<Option<String>> {
+        if !self.contains(name) {
+            return Ok(None);
+        }
+        let bytes = match self {
+            Self::Folder(folder) => open(folder.join(name)).and_then(read_within_limit),
+            Self::Memory(files) => find(files, name).map(<[u8]>::to_vec),
+        };
+        let mut bytes = bytes.map_err(|error| self.unreadable(name, error))?;
+        self.refuse_lfs_pointer(name, &bytes)?;
+        if bytes.starts_with(b"\xEF\xBB\xBF") {
+            bytes.drain(..3);
+        }
+        let text = String::from_utf8(bytes);
+        text.map(Some).map_err(|error| Error::input(format!("{}: not UTF-8 text: {error}", self.label(name))))
+    }
+
+    /// An optional file that holds a JSON object.
+    pub fn json(&self, name: &str) -> Result<Option<Config>> {
+        self.text(name)?.map(|text| Config::parse(&self.label(name), &text)).transpose()
+    }
+
+    fn unreadable(&self, name: &str, error: io::Error) -> Error {
+        Error::input(format!("{}: cannot be read: {error}", self.label(name)))
+    }
+
+    fn refuse_lfs_pointer(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        if bytes.starts_with(b"version https://git-lfs") {
+            let file = self.label(name);
+            return Err(Error::input(format!("{file}: a Git LFS pointer, not the file itself; run `git lfs pull`")));
+        }
+        Ok(())
+    }
+}
+
+/// Opening a pipe would wait for ever, and a device has no end.
+fn open(path: PathBuf) -> io::Result<File> {
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("not a regular file"));
+    }
+    File::open(path)
+}
+
+fn read_within_limit(file: File) -> io::Result<Vec<u8>> {
+    let len = file.metadata()?.len();
+    if len > MAX_JSON_BYTES {
+        return Err(io::Error::other(format!("it is too large: {len} bytes, over the limit of 100 MB")));
+    }
+    let mut bytes = Vec::with_capacity(len as usize);
+    file.take(len).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn find(files: &[(String, &'static [u8])], name: &str) -> io::Result<&'static [u8]> {
+    let file = files.iter().find(|(candidate, _)| candidate == name);
+    file.map(|(_, bytes)| *bytes).ok_or_else(|| io::ErrorKind::NotFound.into())
+}

@@ -1,0 +1,190 @@
+//! A model's files, checked and ready to load on any device.
+
+mod config;
+mod files;
+mod mapping;
+mod quantization;
+mod shards;
+mod tensors;
+mod weights;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use opsel_ops::{Context, ContextOptions, Error, REFERENCE_DEVICE, Result};
+
+use crate::architecture::{Registration, Resolved};
+use crate::hub::{self, Hub};
+use crate::text::{CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
+use crate::{Architecture, ChatTemplate, Loader, ModelSpec, RopePath, Tokenizer};
+pub use config::Config;
+pub(crate) use files::Files;
+use quantization::Quantization;
+pub(crate) use shards::{INDEX, Shards};
+pub(crate) use weights::Weights;
+
+pub(crate) const CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
+pub(crate) const OPTIONAL_FILES: [&str; 5] =
+    [GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE];
+
+/// A model's config, weights and tokenizer. The weights are mapped, not read, so opening one is quick at any size.
+pub struct Checkpoint {
+    files: Files,
+    config: Config,
+    name: &'static str,
+    resolved: Resolved,
+    spec: ModelSpec,
+    stop_tokens: Vec<u32>,
+    weights: Weights,
+    tokenizer: OnceLock<Result<Option<Tokenizer>, String>>,
+}
+
+impl Checkpoint {
+    /// Opens a folder, or else a Hugging Face id, which is downloaded to the standard cache unless it is there.
+    ///
+    /// The config and every tensor's name, type and shape are checked here. The weight files must not be rewritten in
+    /// place while the checkpoint or an engine made from it lives.
+    pub fn open(model: impl AsRef<Path>) -> Result<Self> {
+        Self::new(Files::Folder(locate(model.as_ref())?))
+    }
+
+    /// Opens files that are in memory, each given as its name and its bytes.
+    pub fn from_files<'a>(files: impl IntoIterator<Item = (&'a str, &'static [u8])>) -> Result<Self> {
+        Self::new(Files::Memory(files.into_iter().map(|(name, bytes)| (name.to_owned(), bytes)).collect()))
+    }
+
+    fn new(files: Files) -> Result<Self> {
+        let config = read_config(&files)?;
+        let (name, resolved) = resolve(&config)?;
+        let spec = resolved.architecture.spec();
+        spec.check(name)?;
+        let mut stop_tokens = Vec::new();
+        for source in [&config].into_iter().chain(&files.json(GENERATION_CONFIG)?) {
+            stop_tokens.extend(source.token_ids("eos_token_id")?);
+        }
+        stop_tokens.sort_unstable();
+        stop_tokens.dedup();
+        let weights = Weights::open(&files, Quantization::parse(&config)?)?;
+        let checkpoint = Self { files, config, name, resolved, spec, stop_tokens, weights, tokenizer: OnceLock::new() };
+        checkpoint.check_tensors()?;
+        Ok(checkpoint)
+    }
+
+    /// Loads the model on the one device where that costs nothing.
+    fn check_tensors(&self) -> Result<()> {
+        let context = Context::open(&ContextOptions::new(REFERENCE_DEVICE))?;
+        let loader = Loader::new(&context, self, RopePath::Direct, &|| Ok(()));
+        self.definition().load(&loader)?;
+        self.weights.check_unread(self.name, &loader.into_read())
+    }
+
+    /// The architecture's name, such as `MistralForCausalLM`.
+    pub fn architecture(&self) -> &'static str {
+        self.name
+    }
+
+    /// What the model declares: its KV layers, its op counts and its limits.
+    pub fn spec(&self) -> &ModelSpec {
+        &self.spec
+    }
+
+    /// Token ids run from 0 to below this.
+    pub fn vocab_size(&self) -> usize {
+        self.spec.vocab_size
+    }
+
+    /// The most tokens that a sequence may feed.
+    pub fn max_positions(&self) -> usize {
+        self.spec.max_positions
+    }
+
+    /// The `config.json` as it is written.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Every `eos_token_id` of `config.json` and `generation_config.json`.
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.stop_tokens
+    }
+
+    /// The tokenizer, or `None` without a `tokenizer.json`. The first call parses it.
+    pub fn tokenizer(&self) -> Result<Option<&Tokenizer>> {
+        let parsed = self.tokenizer.get_or_init(|| Tokenizer::load(&self.files).map_err(|error| error.to_string()));
+        parsed.as_ref().map(Option::as_ref).map_err(Error::input)
+    }
+
+    /// The chat template. It is an error to have none.
+    pub fn chat_template(&self) -> Result<ChatTemplate> {
+        ChatTemplate::load(&self.files)
+    }
+
+    /// The bytes that the stored tensors take.
+    pub fn weights_bytes(&self) -> u64 {
+        self.weights.tensors().size_in_bytes()
+    }
+
+    /// A hash of the weights that does not depend on how they are split into files.
+    ///
+    /// It is the SHA-256, in lowercase hex, of all stored tensors in bytewise order of their names: for each the line
+    /// `NAME DTYPE DIMxDIM\n`, with the type as safetensors spells it, and then its bytes.
+    pub fn weights_sha256(&self) -> String {
+        self.weights.tensors().sha256()
+    }
+
+    /// Whether another `config.json` means the same model as this one's. Spelling and unknown keys make no difference;
+    /// a config that would be refused is another model.
+    pub fn is_same_model(&self, config: &serde_json::Value) -> bool {
+        let other = Config::from_value(CONFIG, config.clone()).and_then(|config| resolve(&config));
+        other.is_ok_and(|(_, other)| self.resolved.equals(&other))
+    }
+
+    pub(crate) fn definition(&self) -> &dyn Architecture {
+        &*self.resolved.architecture
+    }
+
+    pub(crate) fn weights(&self) -> &Weights {
+        &self.weights
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} in {}", self.name, self.files.origin())
+    }
+}
+
+fn locate(model: &Path) -> Result<PathBuf> {
+    let shown = model.display();
+    if model.is_dir() {
+        return Ok(model.to_owned());
+    }
+    if model.exists() {
+        return Err(Error::input(format!(
+            "{shown}: is a file; expected a folder with {CONFIG} and safetensors weights"
+        )));
+    }
+    let Some(id) = model.to_str().filter(|id| hub::is_model_id(id)) else {
+        return Err(Error::input(format!("{shown}: no such folder, and not a Hugging Face id of the form owner/name")));
+    };
+    Hub::from_env()?.snapshot(id, |files| {
+        let config = read_config(files)?;
+        resolve(&config).and(Quantization::parse(&config)).map(drop)
+    })
+}
+
+fn read_config(files: &Files) -> Result<Config> {
+    files.json(CONFIG)?.ok_or_else(|| {
+        // A folder with only a GGUF file has no config either, and that is the more useful thing to say.
+        let weights = files.names().and_then(|names| Shards::find(files, &names));
+        let also = weights.err().map(|error| format!("; {error}")).unwrap_or_default();
+        Error::input(format!("{} is missing{also}", files.label(CONFIG)))
+    })
+}
+
+fn resolve(config: &Config) -> Result<(&'static str, Resolved)> {
+    let registration = Registration::find(config)?;
+    Ok((registration.name, (registration.parse)(config)?))
+}

@@ -1,0 +1,90 @@
+//! The parts that models are composed of. Each is a call site together with its weight.
+
+mod rope;
+mod rope_config;
+
+use opsel_ops::{
+    Embedding, EmbeddingArgs, KvCache, Matmul, MatmulArgs, PagedAttention, PagedAttentionArgs, ReshapeAndCache,
+    ReshapeAndCacheArgs, Result, RmsNorm, RmsNormArgs, Site, Step, Tensor, Weight,
+};
+
+use crate::KvSpec;
+pub use rope::{Rope, RopePath, Rotary};
+pub use rope_config::RopeConfig;
+
+/// One [`Embedding`] call.
+pub struct TokenEmbedding {
+    site: Site<Embedding>,
+    table: Weight,
+}
+
+impl TokenEmbedding {
+    pub(crate) fn new(site: Site<Embedding>, table: Weight) -> Self {
+        Self { site, table }
+    }
+
+    /// A row for each of the step's tokens.
+    pub fn forward(&self, step: &Step) -> Result<Tensor> {
+        self.site.call(EmbeddingArgs::new(&self.table, step))
+    }
+}
+
+/// One [`Matmul`] call.
+pub struct Linear {
+    site: Site<Matmul>,
+    weight: Weight,
+}
+
+impl Linear {
+    pub(crate) fn new(site: Site<Matmul>, weight: Weight) -> Self {
+        Self { site, weight }
+    }
+
+    /// `x · Wᵀ`.
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.site.call(MatmulArgs::new(x, &self.weight))
+    }
+}
+
+/// One [`RmsNorm`] call.
+pub struct Norm {
+    site: Site<RmsNorm>,
+    weight: Weight,
+    epsilon: f32,
+}
+
+impl Norm {
+    pub(crate) fn new(site: Site<RmsNorm>, weight: Weight, epsilon: f32) -> Self {
+        Self { site, weight, epsilon }
+    }
+
+    /// `x`, normalised and scaled.
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.site.call(RmsNormArgs::new(x, &self.weight, self.epsilon))
+    }
+}
+
+/// One [`ReshapeAndCache`] call, then one [`PagedAttention`] call.
+pub struct Attention {
+    write: Site<ReshapeAndCache>,
+    attend: Site<PagedAttention>,
+    scale: f32,
+    window: Option<usize>,
+}
+
+impl Attention {
+    pub(crate) fn new(write: Site<ReshapeAndCache>, attend: Site<PagedAttention>, spec: &KvSpec) -> Self {
+        Self { write, attend, scale: (spec.head_dim as f64).powf(-0.5) as f32, window: spec.window }
+    }
+
+    /// Multiplies the scores by `scale` instead of 1 ÷ √`head_dim`.
+    pub fn with_scale(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    /// Stores the step's keys and values in this layer's `cache`, and lets each query attend to what it sees there.
+    pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor, cache: &KvCache, step: &Step) -> Result<Tensor> {
+        self.write.call(ReshapeAndCacheArgs::new(k, v, cache, step))?;
+        self.attend.call(PagedAttentionArgs::new(q, cache, step, self.scale).with_window(self.window))
+    }
+}

@@ -1,0 +1,100 @@
+//! What an architecture builds its model from.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use opsel_ops::{Context, Error, HostWeight, Op, Result, Shape, Site, Weight, WeightRole};
+
+use crate::{Attention, Checkpoint, Linear, Norm, Rope, RopeConfig, RopePath, TokenEmbedding};
+
+/// Puts a checkpoint's weights on a device, checking each shape.
+///
+/// A `site` is the name that stats and reports give a call, such as `layers.3.q_proj`. A `module` is a tensor's name in
+/// the checkpoint without its `.weight`.
+pub struct Loader<'a> {
+    context: &'a Context,
+    checkpoint: &'a Checkpoint,
+    rope_path: RopePath,
+    /// Asked before each weight, so that a load whose work has been refused ends at once.
+    proceed: &'a dyn Fn() -> Result<()>,
+    read: RefCell<BTreeSet<String>>,
+    ropes: RefCell<Vec<Rope>>,
+}
+
+impl<'a> Loader<'a> {
+    pub(crate) fn new(
+        context: &'a Context,
+        checkpoint: &'a Checkpoint,
+        rope_path: RopePath,
+        proceed: &'a dyn Fn() -> Result<()>,
+    ) -> Self {
+        Self { context, checkpoint, rope_path, proceed, read: RefCell::default(), ropes: RefCell::default() }
+    }
+
+    /// The device that is being loaded.
+    pub fn context(&self) -> &Context {
+        self.context
+    }
+
+    /// Interns a place that calls `O`.
+    pub fn site<O: Op>(&self, site: impl Into<String>) -> Result<Site<O>> {
+        self.context.site(site)
+    }
+
+    /// Whether the checkpoint stores a tensor of this full name.
+    pub fn has_tensor(&self, name: &str) -> bool {
+        self.checkpoint.weights().tensors().get(name).is_some()
+    }
+
+    /// The matrix of `module`, dense or quantised as it is stored.
+    pub fn matrix(&self, module: &str, shape: Shape, role: WeightRole) -> Result<Weight> {
+        (self.proceed)()?;
+        let host = self.checkpoint.weights().matrix(module, shape, &mut self.read.borrow_mut())?;
+        self.context.weight(host, role)
+    }
+
+    /// The one-dimensional tensor of this full name.
+    pub fn vector(&self, name: &str, len: usize) -> Result<Weight> {
+        let host = self.checkpoint.weights().vector(name, len, &mut self.read.borrow_mut())?;
+        self.context.weight(HostWeight::Dense(host), WeightRole::Vector)
+    }
+
+    /// A table of `features` values for each token of the vocabulary.
+    pub fn embedding(&self, site: &str, module: &str, features: usize) -> Result<TokenEmbedding> {
+        let shape = Shape::new(self.checkpoint.vocab_size(), features);
+        Ok(TokenEmbedding::new(self.site(site)?, self.matrix(module, shape, WeightRole::Embedding)?))
+    }
+
+    /// A projection from `inputs` to `outputs` features, with no bias.
+    pub fn linear(&self, site: &str, module: &str, inputs: usize, outputs: usize) -> Result<Linear> {
+        Ok(Linear::new(self.site(site)?, self.matrix(module, Shape::new(outputs, inputs), WeightRole::Matmul)?))
+    }
+
+    /// An RMS norm over each group of `len` features.
+    pub fn norm(&self, site: &str, module: &str, len: usize, epsilon: f32) -> Result<Norm> {
+        Ok(Norm::new(self.site(site)?, self.vector(&format!("{module}.weight"), len)?, epsilon))
+    }
+
+    /// A rotary embedding for all layers to share. The engine builds its table, as long as the work needs.
+    pub fn rope(&self, config: &RopeConfig) -> Result<Rope> {
+        let rope = Rope::new(self.context, config.frequencies()?, self.rope_path);
+        self.ropes.borrow_mut().push(rope.clone());
+        Ok(rope)
+    }
+
+    /// The attention of the spec's KV layer `layer`, with the window declared there and a scale of 1 ÷ √`head_dim`.
+    /// Its sites are `PREFIX.kv_write` and `PREFIX.attention`.
+    pub fn attention(&self, prefix: &str, layer: usize) -> Result<Attention> {
+        let spec = self.checkpoint.spec().kv_layers.get(layer);
+        let spec = spec.ok_or_else(|| Error::input(format!("{prefix}: the model declares no KV layer {layer}")))?;
+        Ok(Attention::new(self.site(format!("{prefix}.kv_write"))?, self.site(format!("{prefix}.attention"))?, spec))
+    }
+
+    pub(crate) fn into_read(self) -> BTreeSet<String> {
+        self.read.into_inner()
+    }
+
+    pub(crate) fn into_ropes(self) -> Vec<Rope> {
+        self.ropes.into_inner()
+    }
+}

@@ -1,0 +1,117 @@
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::*;
+
+const WORDS: [&str; 7] = ["<s>", "</s>", "▁", "▁a", "b", "a", "▁▁"];
+
+fn tokenizer(vocab: Vec<String>, overrides: Value) -> Tokenizer {
+    let special = |id: u32, content: &str| {
+        json!({"id": id, "content": content, "special": true, "single_word": false, "lstrip": false, "rstrip": false,
+               "normalized": false})
+    };
+    let vocab: serde_json::Map<_, _> = vocab.into_iter().zip(0..).map(|(token, id)| (token, json!(id))).collect();
+    let mut file = json!({
+        "added_tokens": [special(0, "<s>"), special(1, "</s>")],
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
+    });
+    file.as_object_mut().unwrap().extend(overrides.as_object().unwrap().clone());
+    Tokenizer::parse(TOKENIZER.to_owned(), &file.to_string()).unwrap()
+}
+
+/// In Mistral's manner: words, a few fallback bytes, and a BOS before every prompt.
+fn sentencepiece() -> Tokenizer {
+    let bytes = [0xE4, 0xBD, 0xA0, 0xFF, 0x0A, 0x20].map(|byte| format!("<0x{byte:02X}>"));
+    let single = json!([{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+    tokenizer(
+        WORDS.map(String::from).into_iter().chain(bytes).collect(),
+        json!({
+            "truncation": {"max_length": 2, "stride": 0, "strategy": "LongestFirst"},
+            "post_processor": {"type": "TemplateProcessing", "single": single, "pair": single,
+                               "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}}},
+            "decoder": {"type": "Sequence", "decoders": [
+                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"},
+                {"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]},
+        }),
+    )
+}
+
+/// In GPT-2's manner, where "ä½ł" spells the three bytes of 你, and with no BOS.
+fn byte_level() -> Tokenizer {
+    let vocab = ["<s>", "</s>", "ä", "½", "ł", "ä½", "łä", "Ġa", "aä", "ÿ", "b", "a"];
+    let decoder = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
+    tokenizer(vocab.map(String::from).to_vec(), json!({"decoder": decoder}))
+}
+
+fn pieces(tokenizer: &Tokenizer, ids: &[u32]) -> Vec<String> {
+    let mut stream = tokenizer.stream();
+    let mut pieces: Vec<String> = ids.iter().map(|&id| stream.push(id).unwrap()).collect();
+    pieces.push(stream.finish().unwrap());
+    pieces
+}
+
+fn template(source: &str) -> ChatTemplate {
+    let config = json!({"chat_template": source, "bos_token": {"content": "<s>"}, "eos_token": "</s>"});
+    let files = Files::Memory(vec![(TOKENIZER_CONFIG.to_owned(), config.to_string().leak().as_bytes())]);
+    ChatTemplate::load(&files).unwrap()
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(1000))]
+
+    #[test]
+    fn streamed_text_joined_equals_the_whole_decode(ids in proptest::collection::vec(0..14_u32, 0..24)) {
+        static TOKENIZERS: std::sync::LazyLock<[Tokenizer; 2]> = std::sync::LazyLock::new(|| [sentencepiece(), byte_level()]);
+        for tokenizer in &*TOKENIZERS {
+            prop_assert_eq!(pieces(tokenizer, &ids).concat(), tokenizer.inner.decode(&ids, true).unwrap());
+        }
+    }
+}
+
+#[test]
+fn a_character_that_spans_tokens_comes_out_whole() {
+    assert_eq!(pieces(&byte_level(), &[10, 2, 3, 4, 7]), ["b", "", "", "你", " a", ""]);
+    assert_eq!(pieces(&sentencepiece(), &[3, 7, 8, 9, 3]), ["a", "", "", "", "你 a", ""]);
+}
+
+#[test]
+fn a_saved_truncation_does_not_cut_the_prompt() {
+    assert_eq!(sentencepiece().encode("abab").unwrap(), [0, 5, 4, 5, 4]);
+}
+
+#[test]
+fn a_templated_prompt_has_one_bos_if_the_model_uses_one() {
+    let messages = [Message::new("user", "b")];
+    for source in ["{{ bos_token }}{{ messages[0].content }}", "{{ messages[0].content }}"] {
+        assert_eq!(sentencepiece().encode_chat(&template(source), &messages).unwrap(), [0, 4]);
+    }
+    assert_eq!(byte_level().encode_chat(&template("{{ messages[0].content }}"), &messages).unwrap(), [10]);
+}
+
+#[test]
+fn templates_have_the_dialect_of_transformers() {
+    let source = "{% for m in messages[::-1] %}\r\n  {%- generation %}{{ m['content'].strip().split('-')[-1] }}\
+                  {% endgeneration -%}\r\n  {% endfor %}\r\n{% if tools is none and add_generation_prompt %}\
+                  {{ eos_token }}{% endif %}";
+    let messages = [Message::new("system", "x"), Message::new("user", " a-<b> ")];
+    assert_eq!(template(source).render(&messages).unwrap(), "<b>x</s>");
+}
+
+#[test]
+fn a_template_that_raises_or_runs_on_is_an_error() {
+    let error = |source| template(source).render(&[]).unwrap_err().to_string();
+    assert!(error("{{ raise_exception('roles must alternate') }}").contains("roles must alternate"));
+    assert!(error("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}").contains("fuel"));
+}
+
+#[test]
+fn dates_are_formatted_as_the_date_command_does() {
+    assert_eq!(chat::strftime("%a %d %b %Y %H:%M:%S", 1_709_210_096).unwrap(), "Thu 29 Feb 2024 12:34:56");
+    assert_eq!(chat::strftime("%Y-%m-%d %B", 1_735_689_599).unwrap(), "2024-12-31 December");
+}
+
+#[test]
+fn a_cut_off_tokenizer_is_an_error() {
+    let error = Tokenizer::parse(TOKENIZER.to_owned(), r#"{"decoder": {"type": "Byte"#).unwrap_err();
+    assert!(error.to_string().contains("tokenizer.json: not a valid tokenizer"));
+}
