@@ -1,0 +1,187 @@
+//! The `cpu` device.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::rc::Rc;
+
+use opsel_ops::{
+    DType, Device, DeviceInfo, DeviceOptions, Error, HostTensor, HostWeight, KvBlock, KvLayout, Platform, Precision,
+    Result, Shape, WeightRole,
+};
+
+use crate::buffer::Recycler;
+use crate::pages::Arena;
+use crate::panels::Panels;
+use crate::{CpuKvCache, CpuTensor, ThreadPool, kv};
+
+/// More threads than this is a mistake, and starting them could exhaust the machine.
+const MAX_THREADS: usize = 1024;
+
+/// The host's processor, as the device `cpu`.
+///
+/// Activations are `f32`, and keys and values `f16`. Unless told a number of threads, it uses as many as the
+/// process's affinity mask and its container's CPU quota allow.
+pub struct Cpu {
+    pool: ThreadPool,
+    recycler: Rc<Recycler>,
+    arena: Arena,
+}
+
+impl Cpu {
+    /// The device's threads.
+    #[inline]
+    pub fn pool(&self) -> &ThreadPool {
+        &self.pool
+    }
+
+    /// Storage for `len` floats. It is recycled and holds arbitrary values, so write every element.
+    #[inline]
+    pub fn floats(&self, len: usize) -> Result<CpuTensor> {
+        self.recycler.take(len, false)
+    }
+
+    /// Storage for `len` ids. It is recycled and holds arbitrary values, so write every element.
+    #[inline]
+    pub fn ids(&self, len: usize) -> Result<CpuTensor> {
+        self.recycler.take(len, true)
+    }
+}
+
+/// A weight as the [`Cpu`] has prepared it.
+pub struct CpuWeight(Prepared);
+
+enum Prepared {
+    Vector(Vec<f32>),
+    Panels(Panels),
+    /// Read where the checkpoint has it, so only the rows that are used enter memory.
+    InPlace,
+}
+
+impl CpuWeight {
+    /// The elements of a weight in the role [`WeightRole::Vector`].
+    ///
+    /// The layout of other roles is private: read those through [`Weight::host`](opsel_ops::Weight::host).
+    #[inline]
+    pub fn vector(&self) -> Result<&[f32]> {
+        match &self.0 {
+            Prepared::Vector(values) => Ok(values),
+            _ => Err(Error::input("the weight was not prepared in the role Vector")),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn panels(&self) -> Result<&Panels> {
+        match &self.0 {
+            Prepared::Panels(panels) => Ok(panels),
+            _ => Err(Error::input("the weight was not prepared in the role Matmul")),
+        }
+    }
+}
+
+impl Device for Cpu {
+    const NAME: &'static str = "cpu";
+
+    type Tensor = CpuTensor;
+    type Weight = CpuWeight;
+    type KvCache = CpuKvCache;
+
+    fn open(options: &DeviceOptions) -> Result<Self> {
+        let threads = match options.threads() {
+            None => std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN),
+            Some(threads) => NonZeroUsize::new(threads).filter(|_| threads <= MAX_THREADS).ok_or_else(|| {
+                Error::input(format!("{threads} threads were asked for, expected 1 to {MAX_THREADS}"))
+            })?,
+        };
+        let pool =
+            ThreadPool::new(threads).map_err(|e| Error::device(format!("cannot start {threads} threads: {e}")))?;
+        Ok(Self { pool, recycler: Recycler::new(), arena: Arena::default() })
+    }
+
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo::new(Platform::Hardware, format!("{} CPU", std::env::consts::ARCH))
+    }
+
+    fn precision(&self) -> Precision {
+        Precision::Full
+    }
+
+    fn weight_precision(&self, weight: &HostWeight, role: WeightRole) -> Precision {
+        match (weight, role) {
+            (HostWeight::Affine(_), WeightRole::Matmul) => Precision::Reduced,
+            _ => Precision::Full,
+        }
+    }
+
+    fn kv_dtype(&self) -> DType {
+        DType::F16
+    }
+
+    fn kv_block_size(&self) -> usize {
+        kv::BLOCK
+    }
+
+    fn upload(&self, tensor: &HostTensor) -> Result<CpuTensor> {
+        let mut out = self.recycler.take(tensor.shape().elements(), !tensor.dtype().is_float())?;
+        if out.holds_ids() {
+            out.ids_mut().copy_from_slice(&tensor.ids()?);
+        } else {
+            out.values_mut().copy_from_slice(&tensor.floats());
+        }
+        Ok(out)
+    }
+
+    fn download(&self, tensor: &CpuTensor, shape: Shape) -> Result<HostTensor> {
+        if tensor.holds_ids() {
+            HostTensor::from_u32(shape, tensor.ids().to_vec())
+        } else {
+            HostTensor::from_f32(shape, tensor.values().to_vec())
+        }
+    }
+
+    fn prepare_weight(&self, weight: &HostWeight, role: WeightRole) -> Result<CpuWeight> {
+        let prepared = match role {
+            WeightRole::Vector => Some(Prepared::Vector(weight.floats())),
+            WeightRole::Matmul => Panels::new(weight, &self.arena, &self.pool)?.map(Prepared::Panels),
+            _ => None,
+        };
+        if prepared.is_some() {
+            weight.release();
+        }
+        Ok(CpuWeight(prepared.unwrap_or(Prepared::InPlace)))
+    }
+
+    fn new_kv(&self, layout: &KvLayout) -> Result<CpuKvCache> {
+        CpuKvCache::new(layout)
+    }
+
+    fn read_kv(&self, cache: &CpuKvCache, block: usize) -> Result<KvBlock> {
+        Ok(cache.read(block))
+    }
+
+    fn write_kv(&self, cache: &mut CpuKvCache, block: usize, data: &KvBlock) -> Result<()> {
+        cache.write(block, data);
+        Ok(())
+    }
+
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        vec![("threads", self.pool.threads() as u64), ("tensor_allocations", self.recycler.allocations())]
+    }
+}
+
+opsel_ops::register_device!(Cpu);
+
+impl fmt::Debug for Cpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cpu").field("pool", &self.pool).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for CpuWeight {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Prepared::Vector(values) => write!(f, "vector of {}", values.len()),
+            Prepared::Panels(panels) => write!(f, "{:?} panels of {}", panels.format, panels.shape),
+            Prepared::InPlace => f.write_str("in place"),
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! f32 activations against f32, f16 or bf16 weights, widened in registers.
+
+use super::matmul::Microkernel;
+use crate::panels::Float;
+use crate::simd::{Halves, LANES, Lanes, Line, Simd, Tile, prefetch};
+
+/// How many lines ahead of its reads a kernel asks for a panel.
+const PREFETCH: usize = 16;
+
+pub(super) trait Element: Copy + Sync {
+    const FLOAT: Float;
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct F32;
+#[derive(Clone, Copy)]
+pub(super) struct F16;
+#[derive(Clone, Copy)]
+pub(super) struct Bf16;
+
+impl Element for F32 {
+    const FLOAT: Float = Float::F32;
+}
+impl Element for F16 {
+    const FLOAT: Float = Float::F16;
+}
+impl Element for Bf16 {
+    const FLOAT: Float = Float::Bf16;
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Dense<E>(pub(super) E);
+
+impl<S: Simd, E: Element> Microkernel<S> for Dense<E> {
+    type Packed = Lanes;
+    const RUN: usize = LANES;
+    const ROWS: usize = S::FLOAT_ROWS;
+
+    #[inline(always)]
+    fn shape(rows: usize, tile: impl Tile) {
+        S::float_tile(rows, tile);
+    }
+
+    #[inline(always)]
+    fn pack(self, s: S, row: &[f32], out: &mut [Lanes], stride: usize) {
+        for (run, values) in row.chunks(LANES).enumerate() {
+            s.store(s.load_some(values, 0.0), &mut out[run * stride]);
+        }
+    }
+
+    #[inline(always)]
+    fn multiply<const ROWS: usize, const COLS: usize>(
+        self,
+        s: S,
+        x: &[[Lanes; ROWS]],
+        panels: [&[Line]; COLS],
+    ) -> [[S::F; COLS]; ROWS] {
+        let pair_lines = E::FLOAT.pair_lines();
+        for panel in panels {
+            assert_eq!(panel.len(), x.len() * LANES / 2 * pair_lines);
+        }
+        let mut sums = [[s.splat(0.0); COLS]; ROWS];
+        let mut at = 0;
+        for x in x {
+            for pair in 0..LANES / 2 {
+                // Written out twice, since the compiler does not unroll a body of this size.
+                step::<S, E, ROWS, COLS>(s, &mut sums, x, 2 * pair, &panels, at, false);
+                step::<S, E, ROWS, COLS>(s, &mut sums, x, 2 * pair + 1, &panels, at + pair_lines - 1, true);
+                at += pair_lines;
+            }
+        }
+        sums
+    }
+}
+
+/// Adds the products of one input, whose weights are in line `at` of each panel.
+#[inline(always)]
+fn step<S: Simd, E: Element, const ROWS: usize, const COLS: usize>(
+    s: S,
+    sums: &mut [[S::F; COLS]; ROWS],
+    x: &[Lanes; ROWS],
+    input: usize,
+    panels: &[&[Line]; COLS],
+    at: usize,
+    second: bool,
+) {
+    let mut weights = [s.splat(0.0); COLS];
+    for (weight, panel) in weights.iter_mut().zip(panels) {
+        // SAFETY: `multiply` checked that each panel has the lines for all of its inputs.
+        let line = unsafe { panel.get_unchecked(at) };
+        if !second || E::FLOAT == Float::F32 {
+            prefetch(std::ptr::from_ref(line).wrapping_add(PREFETCH));
+        }
+        *weight = match E::FLOAT {
+            Float::F32 => s.load(bytemuck::must_cast_ref(line)),
+            Float::F16 => s.load_f16(&bytemuck::must_cast_ref::<_, [Halves; 2]>(line)[usize::from(second)]),
+            Float::Bf16 => s.load_bf16_pair(line, second),
+        };
+    }
+    accumulate(s, sums, x, input, weights);
+}
+
+/// `sums[row][col] += x[row][lane] * vectors[col]`: the step of every f32 product.
+#[inline(always)]
+pub(super) fn accumulate<S: Simd, const ROWS: usize, const COLS: usize>(
+    s: S,
+    sums: &mut [[S::F; COLS]; ROWS],
+    x: &[Lanes; ROWS],
+    lane: usize,
+    vectors: [S::F; COLS],
+) {
+    for row in 0..ROWS {
+        let x = s.splat(x[row][lane]);
+        for col in 0..COLS {
+            sums[row][col] = s.mul_add(x, vectors[col], sums[row][col]);
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! AVX-512 with VNNI: Ice Lake, Zen 4 and later.
+
+use std::arch::x86_64::*;
+
+use super::{Halves, LANES, Lanes, Line, Simd, Tile, intrinsics};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512(());
+
+impl Simd for Avx512 {
+    const FLOAT_ROWS: usize = 12;
+    const INT_ROWS: usize = 8;
+    const BYTE_OFFSET: f32 = 0.0;
+
+    type F = __m512;
+    type Bytes = __m512i;
+    type Dot = __m512i;
+
+    #[inline]
+    fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn compiled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `detect` found the features.
+        unsafe { compiled(kernel) }
+    }
+
+    /// Up to 24 of the 32 registers hold sums. Tall tiles spread the cost of widening a weight over more rows.
+    #[inline(always)]
+    fn float_tile(rows: usize, tile: impl Tile) {
+        match rows {
+            1 => tile.run::<1, 4>(),
+            2 | 3 => tile.run::<3, 4>(),
+            4 => tile.run::<4, 4>(),
+            5..=8 => tile.run::<8, 2>(),
+            _ => tile.run::<12, 2>(),
+        }
+    }
+
+    /// Each sum takes two registers, one integer and one float.
+    #[inline(always)]
+    fn int_tile(rows: usize, tile: impl Tile) {
+        match rows {
+            1 => tile.run::<1, 4>(),
+            2..=4 => tile.run::<4, 2>(),
+            _ => tile.run::<8, 1>(),
+        }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn load(from: &Lanes) -> __m512 { _mm512_loadu_ps(from.as_ptr()) }
+        fn store(value: __m512, to: &mut Lanes) { _mm512_storeu_ps(to.as_mut_ptr(), value) }
+        fn load_f16(from: &Halves) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.as_ptr().cast())) }
+        fn load_bf16(from: &Halves) -> __m512 {
+            let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.as_ptr().cast()));
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words))
+        }
+        fn load_bf16_pair(from: &Line, high: bool) -> __m512 {
+            let words = _mm512_load_si512(from.0.as_ptr().cast());
+            let mask = _mm512_set1_epi32(-1 << 16);
+            _mm512_castsi512_ps(if high { _mm512_and_si512(words, mask) } else { _mm512_slli_epi32::<16>(words) })
+        }
+        fn store_f16(value: __m512, to: &mut Halves) {
+            _mm256_storeu_si256(to.as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value))
+        }
+        fn store_i8(value: __m512, to: &mut [i8; LANES]) {
+            _mm_storeu_si128(to.as_mut_ptr().cast(), _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(value)))
+        }
+
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn shift_to_exponent(value: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(value)))
+        }
+        fn reduce_sum(value: __m512) -> f32 { _mm512_reduce_add_ps(value) }
+        fn reduce_max(value: __m512) -> f32 { _mm512_reduce_max_ps(value) }
+
+        fn nibbles(from: &Line, high: bool) -> __m512i {
+            let words = _mm512_load_si512(from.0.as_ptr().cast());
+            _mm512_and_si512(if high { _mm512_srli_epi32::<4>(words) } else { words }, _mm512_set1_epi8(0xf))
+        }
+        fn bytes(from: &Line) -> __m512i { _mm512_load_si512(from.0.as_ptr().cast()) }
+        fn dot_zero() -> __m512i { _mm512_setzero_si512() }
+        fn dot<const BITS>(sum: __m512i, weights: __m512i, x: u32) -> __m512i {
+            _mm512_dpbusd_epi32(sum, weights, _mm512_set1_epi32(x.cast_signed()))
+        }
+        fn dot_to_f32<const BITS>(sum: __m512i) -> __m512 { _mm512_cvtepi32_ps(sum) }
+    }
+}

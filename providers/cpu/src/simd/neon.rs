@@ -1,0 +1,159 @@
+//! NEON with the dot-product extension: Apple silicon, Graviton 2, Cortex-A76 and later. A vector is four registers.
+
+use std::arch::aarch64::*;
+use std::arch::{asm, is_aarch64_feature_detected};
+
+use super::{Halves, LANES, Lanes, Line, Simd, Tile, intrinsics};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Neon(());
+
+type Floats = [float32x4_t; 4];
+type Bytes = [int8x16_t; 4];
+type Ints = [int32x4_t; 4];
+
+/// The value of an expression for each of the four registers.
+macro_rules! each {
+    ($part:ident => $value:expr) => {
+        [
+            {
+                let $part = 0;
+                $value
+            },
+            {
+                let $part = 1;
+                $value
+            },
+            {
+                let $part = 2;
+                $value
+            },
+            {
+                let $part = 3;
+                $value
+            },
+        ]
+    };
+}
+
+/// `vdotq_s32`, which stable Rust lacks.
+#[inline]
+#[target_feature(enable = "neon,dotprod")]
+fn sdot(mut sum: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
+    // SAFETY: the instruction touches only its registers.
+    unsafe {
+        asm!(
+            "sdot {:v}.4s, {:v}.16b, {:v}.16b",
+            inout(vreg) sum, in(vreg) a, in(vreg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+impl Simd for Neon {
+    const FLOAT_ROWS: usize = 5;
+    const INT_ROWS: usize = 4;
+    const BYTE_OFFSET: f32 = 128.0;
+
+    type F = Floats;
+    type Bytes = Bytes;
+    type Dot = Ints;
+
+    #[inline]
+    fn detect() -> Option<Self> {
+        (is_aarch64_feature_detected!("neon") && is_aarch64_feature_detected!("dotprod")).then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "neon,dotprod")]
+        fn compiled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `detect` found the features.
+        unsafe { compiled(kernel) }
+    }
+
+    /// Up to 20 of the 32 registers hold sums; eight hold a line of weights and its widened half.
+    #[inline(always)]
+    fn float_tile(rows: usize, tile: impl Tile) {
+        match rows {
+            1 => tile.run::<1, 2>(),
+            2 => tile.run::<2, 1>(),
+            3 => tile.run::<3, 1>(),
+            4 => tile.run::<4, 1>(),
+            _ => tile.run::<5, 1>(),
+        }
+    }
+
+    /// Sixteen registers hold integer sums. The float sums, touched once in 32 columns, live on the stack.
+    #[inline(always)]
+    fn int_tile(rows: usize, tile: impl Tile) {
+        match rows {
+            1 => tile.run::<1, 2>(),
+            2 => tile.run::<2, 1>(),
+            _ => tile.run::<4, 1>(),
+        }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> Floats { [vdupq_n_f32(value); 4] }
+        fn load(from: &Lanes) -> Floats { each!(p => vld1q_f32(from.as_ptr().add(4 * p))) }
+        fn store(value: Floats, to: &mut Lanes) {
+            let _ = each!(p => vst1q_f32(to.as_mut_ptr().add(4 * p), value[p]));
+        }
+        fn load_f16(from: &Halves) -> Floats {
+            each!(p => vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from.as_ptr().add(4 * p)))))
+        }
+        fn load_bf16(from: &Halves) -> Floats {
+            each!(p => vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from.as_ptr().add(4 * p)))))
+        }
+        fn load_bf16_pair(from: &Line, high: bool) -> Floats {
+            let words = each!(p => vld1q_u32(from.0.as_ptr().add(4 * p)));
+            let mask = vdupq_n_u32(u32::MAX << 16);
+            each!(p => vreinterpretq_f32_u32(if high { vandq_u32(words[p], mask) } else { vshlq_n_u32::<16>(words[p]) }))
+        }
+        fn store_f16(value: Floats, to: &mut Halves) {
+            let _ = each!(p => vst1_u16(to.as_mut_ptr().add(4 * p), vreinterpret_u16_f16(vcvt_f16_f32(value[p]))));
+        }
+        fn store_i8(value: Floats, to: &mut [i8; LANES]) {
+            let shorts = each!(p => vmovn_s32(vcvtnq_s32_f32(value[p])));
+            let (low, high) = (vcombine_s16(shorts[0], shorts[1]), vcombine_s16(shorts[2], shorts[3]));
+            vst1q_s8(to.as_mut_ptr(), vcombine_s8(vmovn_s16(low), vmovn_s16(high)))
+        }
+
+        fn add(a: Floats, b: Floats) -> Floats { each!(p => vaddq_f32(a[p], b[p])) }
+        fn sub(a: Floats, b: Floats) -> Floats { each!(p => vsubq_f32(a[p], b[p])) }
+        fn mul(a: Floats, b: Floats) -> Floats { each!(p => vmulq_f32(a[p], b[p])) }
+        fn div(a: Floats, b: Floats) -> Floats { each!(p => vdivq_f32(a[p], b[p])) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { each!(p => vfmaq_f32(c[p], a[p], b[p])) }
+        fn max(a: Floats, b: Floats) -> Floats { each!(p => vmaxq_f32(a[p], b[p])) }
+        fn min(a: Floats, b: Floats) -> Floats { each!(p => vminq_f32(a[p], b[p])) }
+        fn shift_to_exponent(value: Floats) -> Floats {
+            each!(p => vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(value[p]))))
+        }
+        fn reduce_sum(value: Floats) -> f32 {
+            vaddvq_f32(vaddq_f32(vaddq_f32(value[0], value[2]), vaddq_f32(value[1], value[3])))
+        }
+        fn reduce_max(value: Floats) -> f32 {
+            vmaxvq_f32(vmaxq_f32(vmaxq_f32(value[0], value[2]), vmaxq_f32(value[1], value[3])))
+        }
+
+        fn nibbles(from: &Line, high: bool) -> Bytes {
+            let bytes = each!(p => vld1q_u8(from.0.as_ptr().add(4 * p).cast()));
+            let mask = vdupq_n_u8(0xf);
+            each!(p => vreinterpretq_s8_u8(if high { vshrq_n_u8::<4>(bytes[p]) } else { vandq_u8(bytes[p], mask) }))
+        }
+        fn bytes(from: &Line) -> Bytes {
+            each!(p => veorq_s8(vld1q_s8(from.0.as_ptr().add(4 * p).cast()), vdupq_n_s8(i8::MIN)))
+        }
+        fn dot_zero() -> Ints { [vdupq_n_s32(0); 4] }
+        fn dot<const BITS>(sum: Ints, weights: Bytes, x: u32) -> Ints {
+            let x = vreinterpretq_s8_u32(vdupq_n_u32(x));
+            each!(p => sdot(sum[p], weights[p], x))
+        }
+        fn dot_to_f32<const BITS>(sum: Ints) -> Floats { each!(p => vcvtq_f32_s32(sum[p])) }
+    }
+}

@@ -1,0 +1,120 @@
+//! Plain Rust on arrays, which the compiler vectorises for the baseline of the target.
+
+use std::array::from_fn;
+
+use super::{Halves, LANES, Lanes, Line, Simd, Tile};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Portable;
+
+/// Widens an f16 without a branch, so that the loop around it vectorises.
+#[inline(always)]
+fn widen_f16(bits: u16) -> f32 {
+    const REBIAS: f32 = (1u128 << (127 - 15)) as f32;
+    let (sign, magnitude) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff) << 13);
+    let not_finite = if bits & 0x7c00 == 0x7c00 { f32::INFINITY.to_bits() } else { 0 };
+    f32::from_bits((f32::from_bits(magnitude) * REBIAS).to_bits() | not_finite | sign)
+}
+
+/// Defines methods of [`Simd`] from the value of one lane.
+macro_rules! lanewise {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty { $lane:pat => $value:expr })*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $type),*) -> $result {
+            from_fn(|$lane| $value)
+        }
+    )*};
+}
+
+impl Simd for Portable {
+    const FLOAT_ROWS: usize = 3;
+    const INT_ROWS: usize = 2;
+    const BYTE_OFFSET: f32 = 0.0;
+
+    type F = Lanes;
+    type Bytes = [u32; LANES];
+    /// Exact: 32 products of at most 255 × 127 stay below 2²⁴. Baseline x86-64 has no 32-bit integer multiply.
+    type Dot = Lanes;
+
+    #[inline]
+    fn detect() -> Option<Self> {
+        Some(Self)
+    }
+
+    #[inline(never)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    #[inline(always)]
+    fn float_tile(rows: usize, tile: impl Tile) {
+        if rows == 1 { tile.run::<1, 1>() } else { tile.run::<3, 1>() }
+    }
+
+    #[inline(always)]
+    fn int_tile(rows: usize, tile: impl Tile) {
+        if rows == 1 { tile.run::<1, 1>() } else { tile.run::<2, 1>() }
+    }
+
+    lanewise! {
+        fn splat(value: f32) -> Lanes { _ => value }
+        fn load(from: &Lanes) -> Lanes { i => from[i] }
+        fn load_f16(from: &Halves) -> Lanes { i => widen_f16(from[i]) }
+        fn load_bf16(from: &Halves) -> Lanes { i => f32::from_bits(u32::from(from[i]) << 16) }
+        fn load_bf16_pair(from: &Line, high: bool) -> Lanes {
+            i => f32::from_bits(if high { from.0[i] & (u32::MAX << 16) } else { from.0[i] << 16 })
+        }
+
+        fn add(a: Lanes, b: Lanes) -> Lanes { i => a[i] + b[i] }
+        fn sub(a: Lanes, b: Lanes) -> Lanes { i => a[i] - b[i] }
+        fn mul(a: Lanes, b: Lanes) -> Lanes { i => a[i] * b[i] }
+        fn div(a: Lanes, b: Lanes) -> Lanes { i => a[i] / b[i] }
+        fn mul_add(a: Lanes, b: Lanes, c: Lanes) -> Lanes { i => a[i] * b[i] + c[i] }
+        fn max(a: Lanes, b: Lanes) -> Lanes { i => if a[i] > b[i] { a[i] } else { b[i] } }
+        fn min(a: Lanes, b: Lanes) -> Lanes { i => if a[i] < b[i] { a[i] } else { b[i] } }
+        fn shift_to_exponent(value: Lanes) -> Lanes { i => f32::from_bits(value[i].to_bits() << 23) }
+
+        fn nibbles(from: &Line, high: bool) -> [u32; LANES] { i => (from.0[i] >> (4 * u32::from(high))) & 0x0f0f_0f0f }
+        fn bytes(from: &Line) -> [u32; LANES] { i => from.0[i] }
+        fn dot_zero() -> Lanes { _ => 0.0 }
+    }
+
+    #[inline(always)]
+    fn store(self, value: Lanes, to: &mut Lanes) {
+        *to = value;
+    }
+
+    #[inline(always)]
+    fn store_f16(self, value: Lanes, to: &mut Halves) {
+        *to = value.map(|lane| half::f16::from_f32(lane).to_bits());
+    }
+
+    #[inline(always)]
+    fn store_i8(self, value: Lanes, to: &mut [i8; LANES]) {
+        *to = value.map(|lane| lane as i8);
+    }
+
+    #[inline(always)]
+    fn reduce_sum(self, value: Lanes) -> f32 {
+        value.iter().sum()
+    }
+
+    #[inline(always)]
+    fn reduce_max(self, value: Lanes) -> f32 {
+        value.into_iter().fold(f32::NEG_INFINITY, f32::max)
+    }
+
+    #[inline(always)]
+    fn dot<const BITS: usize>(self, mut sum: Lanes, weights: [u32; LANES], x: u32) -> Lanes {
+        for (byte, x) in x.to_le_bytes().into_iter().enumerate() {
+            let weight = from_fn(|i| ((weights[i] >> (8 * byte)) & 0xff).cast_signed() as f32);
+            sum = self.mul_add(weight, self.splat(f32::from(x.cast_signed())), sum);
+        }
+        sum
+    }
+
+    #[inline(always)]
+    fn dot_to_f32<const BITS: usize>(self, sum: Lanes) -> Lanes {
+        sum
+    }
+}
