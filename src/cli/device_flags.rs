@@ -1,6 +1,7 @@
 //! The flags that every subcommand shares, and the context that they open.
 
 use clap::{Args, ValueEnum};
+use opsel_models::{EngineOptions, RopePath};
 use opsel_ops::registry::{self, DeviceEntry};
 use opsel_ops::{Context, ContextOptions, ErrorKind};
 
@@ -70,6 +71,14 @@ impl DeviceFlags {
             options = self.disable.iter().fold(options, ContextOptions::disable);
         }
         options
+    }
+
+    pub(super) fn engine_options(&self) -> EngineOptions {
+        let rope = match self.rope {
+            Rope::Cache => RopePath::Cache,
+            Rope::Direct => RopePath::Direct,
+        };
+        EngineOptions::default().rope(rope).allow_unlisted(self.allow_unlisted)
     }
 
     /// Opens the device for `work`, and closes it however that ends: some vendor libraries crash in a later close.

@@ -1,5 +1,6 @@
 //! The command line, with a file for each subcommand.
 
+mod bench;
 mod conform;
 mod device_flags;
 mod devices;
@@ -8,6 +9,7 @@ mod junit;
 mod ops;
 mod output;
 mod record;
+mod run;
 mod table;
 
 use std::process::ExitCode;
@@ -33,6 +35,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Generate from one or more prompts
+    Run(run::RunArgs),
+    /// Time prefill and decoding
+    Bench(bench::BenchArgs),
     /// Check every available provider of a device against the reference
     Conform(conform::ConformArgs),
     /// List each op's providers, in the order that the selector asks them
@@ -52,6 +58,8 @@ pub fn main() -> ExitCode {
 
 fn dispatch(cli: &Cli, out: &mut Output) -> Result<Exit, Failure> {
     match &cli.command {
+        Command::Run(args) => run::run(args, &cli.flags, out),
+        Command::Bench(args) => bench::run(args, &cli.flags, out),
         Command::Conform(args) => conform::run(args, &cli.flags, out),
         Command::Ops => ops::run(&cli.flags, out),
         Command::Devices => devices::run(&cli.flags, out),

@@ -20,15 +20,16 @@ pub(super) struct Output {
     sink: Box<dyn Write>,
     json: bool,
     written: bool,
+    reader_has_left: bool,
 }
 
 impl Output {
     pub(super) fn new(json: bool) -> Self {
         #[cfg(unix)]
         if let Ok(own) = std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned() {
-            return Self { sink: Box::new(std::fs::File::from(own)), json, written: false };
+            return Self { sink: Box::new(std::fs::File::from(own)), json, written: false, reader_has_left: false };
         }
-        Self { sink: Box::new(io::stdout()), json, written: false }
+        Self { sink: Box::new(io::stdout()), json, written: false, reader_has_left: false }
     }
 
     pub(super) fn is_json(&self) -> bool {
@@ -39,15 +40,19 @@ impl Output {
         self.json && !self.written
     }
 
+    pub(super) fn reader_has_left(&self) -> bool {
+        self.reader_has_left
+    }
+
     /// Writes `text` at once, as streaming needs. A reader that has left changes no exit code.
     pub(super) fn text(&mut self, text: &str) -> Result<(), Failure> {
         self.written = true;
         match self.sink.write_all(text.as_bytes()).and_then(|()| self.sink.flush()) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-                Err(Failure::new(ErrorKind::Failed, format!("cannot write to stdout: {error}")))
-            }
-            _ => Ok(()),
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => self.reader_has_left = true,
+            Err(error) => return Err(Failure::new(ErrorKind::Failed, format!("cannot write to stdout: {error}"))),
         }
+        Ok(())
     }
 
     /// Writes the command's one JSON document: the fields of `body`, after a `version`.

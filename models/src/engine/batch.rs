@@ -5,7 +5,7 @@ use opsel_ops::{BlockTable, Error, Result, Sequence, Step};
 use super::blocks::HeldBlocks;
 use super::request::Choice;
 use super::sampling::{Sampler, log_softmax};
-use super::{Completion, Engine, FinishReason, KvGroup, Request, Token};
+use super::{Completion, Engine, FinishReason, KvGroup, Request, Token, Usage};
 
 /// Requests that an engine is running. Dropping it abandons them.
 pub struct Batch<'a> {
@@ -61,6 +61,11 @@ impl<'a> Batch<'a> {
             return Ok(None);
         }
         self.advance().map(Some).inspect_err(|_| self.failed = true)
+    }
+
+    /// What the engine has done so far.
+    pub fn usage(&self) -> Usage {
+        self.engine.usage()
     }
 
     /// What each request has generated, in their order.
