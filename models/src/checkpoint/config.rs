@@ -6,6 +6,8 @@ use opsel_ops::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use crate::architecture::MAX_LAYERS;
+
 /// No real dimension comes near this, and the product of two of them cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
 
@@ -54,6 +56,14 @@ impl Config {
     /// A dimension that must be there: a whole number from 1 to 2²⁴.
     pub fn size(&self, key: &str) -> Result<usize> {
         self.optional_size(key)?.ok_or_else(|| self.missing(key))
+    }
+
+    /// A number of layers that must be there: from 1 to 1,024.
+    pub fn layers(&self, key: &str) -> Result<usize> {
+        match self.length(key)?.ok_or_else(|| self.missing(key))? {
+            layers @ ..=MAX_LAYERS => Ok(layers),
+            layers => Err(self.error(key, format!("is {layers}; the limit is {MAX_LAYERS} layers"))),
+        }
     }
 
     /// A dimension that may be left out.

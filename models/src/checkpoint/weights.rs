@@ -60,12 +60,14 @@ impl Weights {
         affine.map(HostWeight::Affine).map_err(|error| self.error(&weight, format!("is not MLX affine: {error}")))
     }
 
-    /// A stored bias that nothing adds would give wrong numbers in silence. Other leftovers get a warning.
+    /// An unread tensor in a layer or module that runs, such as a bias, means that the checkpoint is of another model
+    /// and would give wrong numbers in silence. Other leftovers, such as a value head, get a warning.
     pub(super) fn check_unread(&self, architecture: &str, read: &Read) -> Result<()> {
         let unread = |name: &&str| !read.contains(*name) && !name.ends_with("rotary_emb.inv_freq");
         let unread: Vec<&str> = self.tensors.names().filter(unread).collect();
-        if let Some(bias) = unread.iter().find(|name| name.ends_with(".bias")) {
-            return Err(self.error(bias, format!("is stored, but {architecture} supports no bias there")));
+        let running: BTreeSet<&str> = read.iter().map(|name| part_of(name)).collect();
+        if let Some(name) = unread.iter().find(|name| running.contains(part_of(name))) {
+            return Err(self.error(name, format!("is stored, but is not supported by {architecture}")));
         }
         if let Some(first) = unread.first() {
             let (origin, count) = (&self.origin, unread.len());
@@ -105,4 +107,11 @@ impl Weights {
     fn error(&self, tensor: &str, problem: impl Display) -> Error {
         Error::input(format!("{}: tensor {tensor} {problem}", self.origin))
     }
+}
+
+/// The numbered layer that a tensor lies in, such as `model.layers.3`, or else its module.
+fn part_of(name: &str) -> &str {
+    let mut prefixes = name.match_indices('.').map(|(dot, _)| &name[..dot]);
+    let is_layer = |prefix: &&str| prefix.rsplit('.').next().is_some_and(|last| last.parse::<u32>().is_ok());
+    prefixes.clone().find(is_layer).or(prefixes.next_back()).unwrap_or(name)
 }

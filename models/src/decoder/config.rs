@@ -2,7 +2,6 @@
 
 use opsel_ops::Result;
 
-use crate::architecture::MAX_LAYERS;
 use crate::{Config, RopeConfig};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,10 +31,7 @@ pub(super) struct DecoderConfig {
 impl DecoderConfig {
     pub fn parse(config: &Config, family: Family) -> Result<Self> {
         refuse_unimplemented(config)?;
-        let layers = config.size("num_hidden_layers")?;
-        if layers > MAX_LAYERS {
-            return Err(config.error("num_hidden_layers", format!("is {layers}; the limit is {MAX_LAYERS} layers")));
-        }
+        let layers = config.layers("num_hidden_layers")?;
         let hidden_size = config.size("hidden_size")?;
         let heads = config.size("num_attention_heads")?;
         let head_dim = head_dim(config, family, hidden_size, heads)?;
