@@ -4,6 +4,7 @@ mod chat;
 mod stream;
 
 use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
 
 use opsel_ops::{Error, Result};
 
@@ -31,7 +32,7 @@ impl Tokenizer {
         let invalid = |error| Error::input(format!("{file}: not a valid tokenizer: {error}"));
         // The library panics on some JSON that is cut off, so the syntax is checked first.
         serde_json::from_str::<serde::de::IgnoredAny>(json).map_err(|error| invalid(error.into()))?;
-        let mut inner: tokenizers::Tokenizer = json.parse().map_err(invalid)?;
+        let mut inner: tokenizers::Tokenizer = guarded(|| json.parse()).map_err(invalid)?;
         // Training leaves these settings in the file. They would silently cut or pad a prompt.
         inner.with_padding(None).with_truncation(None).map_err(invalid)?;
         Ok(Self { inner, file })
@@ -59,7 +60,8 @@ impl Tokenizer {
 
     /// The text of `ids`, without special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.inner.decode(ids, true).map_err(|error| Error::input(format!("{}: cannot decode: {error}", self.file)))
+        guarded(|| self.inner.decode(ids, true))
+            .map_err(|error| Error::input(format!("{}: cannot decode: {error}", self.file)))
     }
 
     /// A decoder for ids that arrive one at a time.
@@ -68,10 +70,15 @@ impl Tokenizer {
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let encoding = self.inner.encode_fast(text, add_special_tokens);
+        let encoding = guarded(|| self.inner.encode_fast(text, add_special_tokens));
         let encoding = encoding.map_err(|error| Error::input(format!("{}: cannot encode: {error}", self.file)))?;
         Ok(encoding.get_ids().to_vec())
     }
+}
+
+/// The library panics on a file whose parts contradict each other, such as a template that names an undefined token.
+fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
+    panic::catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| Err("its parts contradict each other".into()))
 }
 
 impl fmt::Debug for Tokenizer {

@@ -115,3 +115,11 @@ fn a_cut_off_tokenizer_is_an_error() {
     let error = Tokenizer::parse(TOKENIZER.to_owned(), r#"{"decoder": {"type": "Byte"#).unwrap_err();
     assert!(error.to_string().contains("tokenizer.json: not a valid tokenizer"));
 }
+
+#[test]
+fn a_tokenizer_that_contradicts_itself_is_an_error() {
+    let single = json!([{"SpecialToken": {"id": "<undefined>", "type_id": 0}}]);
+    let processor = json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": {}});
+    let tokenizer = tokenizer(WORDS.map(String::from).to_vec(), json!({"post_processor": processor}));
+    assert!(tokenizer.encode("a").unwrap_err().to_string().contains("tokenizer.json: cannot encode"));
+}
