@@ -108,7 +108,7 @@ impl<'a> Client<'a> {
         Err(io::Error::other("the hub redirects without end"))
     }
 
-    /// Appends to `file` what it lacks of `remote`, with a progress bar if stderr is a terminal.
+    /// Appends to `file` what it lacks of `remote`, with a progress bar on a terminal and a line in a log.
     pub fn download(&self, remote: &RemoteFile, file: &mut File) -> io::Result<()> {
         let mut have = file.metadata()?.len();
         let mut request = self.agent.get(&remote.url);
@@ -125,6 +125,9 @@ impl<'a> Client<'a> {
         let bar = remote.size.map_or_else(ProgressBar::no_length, ProgressBar::new);
         let bar = bar.with_style(style.map_err(io::Error::other)?).with_message(remote.name.clone());
         let bar = bar.with_position(have);
+        if bar.is_hidden() {
+            tracing::info!("downloading {} of {}", remote.name, self.id);
+        }
         have += io::copy(&mut bar.wrap_read(response.into_body().into_reader()), file)?;
         bar.finish_and_clear();
         match remote.size {
