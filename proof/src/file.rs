@@ -5,6 +5,8 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use opsel_ops::{Error, Result};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
 /// An input error about `path`.
@@ -41,4 +43,31 @@ impl Draft {
         file.as_file().sync_all().map_err(|error| error_in(&self.path, error))?;
         file.persist(&self.path).map(drop).map_err(|error| error_in(&self.path, error))
     }
+}
+
+/// Writes a file whole, then renames it into place.
+pub(crate) fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+    let mut draft = Draft::create(path)?;
+    draft.append(bytes)?;
+    draft.finish()
+}
+
+/// Reads a JSON file of a stored format. A byte-order mark is ignored.
+pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path, version: u64) -> Result<T> {
+    parse_versioned(&std::fs::read_to_string(path).map_err(|error| error_in(path, error))?, version)
+        .map_err(|cause| error_in(path, cause))
+}
+
+/// Parses a stored format, after checking that it has the one `version` that this release reads.
+pub(crate) fn parse_versioned<T: DeserializeOwned>(json: &str, version: u64) -> Result<T, String> {
+    #[derive(Deserialize)]
+    struct Header {
+        version: u64,
+    }
+    let json = json.trim_start_matches('\u{feff}');
+    let found = serde_json::from_str::<Header>(json).map_err(|error| error.to_string())?.version;
+    if found != version {
+        return Err(format!("has format version {found}, and this release reads version {version}"));
+    }
+    serde_json::from_str(json).map_err(|error| error.to_string())
 }

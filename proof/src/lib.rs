@@ -1,13 +1,24 @@
 //! Checks whose verdicts can be trusted: conformance, the backend proof, the parity gate, diff and the matrix.
 #![forbid(unsafe_code)]
 
+mod backend_proof;
 mod conform;
+mod diff;
 mod file;
+mod gate;
 mod junit;
+mod lane;
+mod matrix;
+mod prompts;
 mod trace;
 mod verdict;
 
+pub use backend_proof::{BackendProof, OpTally};
 pub use conform::{CaseResult, CaseStatus, ConformOptions, ConformReport, assert_conforms, conform};
+pub use diff::{CheckedCall, DiffReport, diff, long_prompt};
+pub use gate::{Agreement, Bootstrap, GateReport, Goldens, PairResult, PromptResult, bootstrap, gate};
 pub use junit::{JunitCase, JunitFile};
+pub use lane::lane_name;
+pub use matrix::{Matrix, MatrixReport};
 pub use trace::Trace;
 pub use verdict::Verdict;

@@ -56,11 +56,15 @@ impl Failure {
         &self.message
     }
 
-    pub(super) fn report(self, out: &mut Output) -> Exit {
+    pub(super) fn report(self, is_check: bool, out: &mut Output) -> Exit {
         eprintln!("error: {}", self.message);
         if out.owes_json() {
+            let mut body = json!({ "error": self.message, "exit": self.exit as u8 });
+            if is_check {
+                body["verdict"] = json!(if self.exit == Exit::Failed { Verdict::Fail } else { Verdict::NotGated });
+            }
             // The exit code and stderr already tell of the failure, should stdout be gone too.
-            let _ = out.json(&json!({ "error": self.message, "exit": self.exit as u8 }));
+            let _ = out.json(&body);
         }
         self.exit
     }

@@ -4,8 +4,12 @@ mod bench;
 mod conform;
 mod device_flags;
 mod devices;
+mod diff;
+mod embedded;
 mod exit;
+mod gate;
 mod junit;
+mod matrix;
 mod ops;
 mod output;
 mod record;
@@ -39,12 +43,18 @@ enum Command {
     Run(run::RunArgs),
     /// Time prefill and decoding
     Bench(bench::BenchArgs),
+    /// Hold a model's tokens and log-probs to an oracle's, and prove that the device did the work
+    Gate(gate::GateArgs),
     /// Check every available provider of a device against the reference
     Conform(conform::ConformArgs),
+    /// Run a model and name the first call that differs from the reference
+    Diff(diff::DiffArgs),
     /// List each op's providers, in the order that the selector asks them
     Ops,
     /// List the devices, and what each really runs on here
     Devices,
+    /// Run the device's lane, write its evidence, and render matrix.md from all lanes' evidence
+    Matrix(matrix::MatrixArgs),
 }
 
 /// Runs the command line of this process, with every op, device and architecture that is linked in.
@@ -52,7 +62,9 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     output::log_to_stderr();
     let mut out = Output::new(cli.json);
-    let exit = dispatch(&cli, &mut out).unwrap_or_else(|failure| failure.report(&mut out));
+    let is_check =
+        matches!(cli.command, Command::Gate(_) | Command::Conform(_) | Command::Diff(_) | Command::Matrix(_));
+    let exit = dispatch(&cli, &mut out).unwrap_or_else(|failure| failure.report(is_check, &mut out));
     ExitCode::from(exit as u8)
 }
 
@@ -61,6 +73,9 @@ fn dispatch(cli: &Cli, out: &mut Output) -> Result<Exit, Failure> {
         Command::Run(args) => run::run(args, &cli.flags, out),
         Command::Bench(args) => bench::run(args, &cli.flags, out),
         Command::Conform(args) => conform::run(args, &cli.flags, out),
+        Command::Gate(args) => gate::run(args, &cli.flags, out),
+        Command::Diff(args) => diff::run(args, &cli.flags, out),
+        Command::Matrix(args) => matrix::run(args, &cli.flags, out),
         Command::Ops => ops::run(&cli.flags, out),
         Command::Devices => devices::run(&cli.flags, out),
     }

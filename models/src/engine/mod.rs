@@ -71,7 +71,8 @@ impl EngineOptions {
         Self { allow_unlisted, ..self }
     }
 
-    fn check(&self, context: &Context, architecture: &str) -> Result<()> {
+    /// Refuses settings that cannot run, and an architecture that the device does not list. Loading checks this first.
+    pub fn check(&self, context: &Context, architecture: &str) -> Result<()> {
         if self.prefill_chunk == 0 || self.max_batch == 0 {
             return Err(Error::input("the prefill chunk and the batch must each be at least 1"));
         }

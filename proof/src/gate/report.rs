@@ -1,0 +1,145 @@
+//! What a gate or a bootstrap found.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use opsel_ops::{DeviceInfo, Precision, REFERENCE_DEVICE, Stats};
+use serde::Serialize;
+
+use super::score::{COMPARED, logprob_limit, nats};
+use super::{PairResult, PromptResult};
+use crate::{BackendProof, JunitCase, Verdict};
+
+/// The result of [`gate`](crate::gate()). Its `Display` is the report that `opsel gate` prints.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct GateReport {
+    /// A pass needs every prompt, the backend proof, and the golden pair if there is one.
+    pub verdict: Verdict,
+    /// The model's architecture.
+    pub architecture: &'static str,
+    /// The device's name.
+    pub device: &'static str,
+    /// The lane's name.
+    pub lane: String,
+    /// What really ran the work.
+    #[serde(flatten)]
+    pub info: DeviceInfo,
+    /// Who made the goldens: `transformers`, or `reference` when none were given.
+    pub oracle: String,
+    /// The oracle's version.
+    pub oracle_version: String,
+    /// The class that set the limit on log-probs.
+    pub precision: Precision,
+    /// Prompts run.
+    pub prompts: usize,
+    /// Prompts that are not divergent and whose log-probs are within the limit.
+    pub passed: usize,
+    /// Prompts whose every choice is the oracle's.
+    pub strict: usize,
+    /// Prompts whose other choices are all near-ties.
+    pub near_tie: usize,
+    /// The rest.
+    pub divergent: usize,
+    /// How far the worst choice is below the oracle's best.
+    pub max_gap_nats: f32,
+    /// The worst prompt's log-prob error: its largest in the full class, its mean in the reduced.
+    pub logprob_error_nats: f32,
+    /// The limit on that error.
+    pub logprob_limit_nats: f32,
+    /// Each prompt.
+    pub results: Vec<PromptResult>,
+    /// The check of the lane's golden pair, if it has one.
+    pub pair: Option<PairResult>,
+    /// Whether the device did the work.
+    pub proof: BackendProof,
+    /// The counts of the 16 prompts, without a pair's free run.
+    pub stats: Stats,
+}
+
+impl GateReport {
+    /// A JUnit case for each prompt, for the proof and for the pair.
+    pub fn junit(&self) -> Vec<JunitCase> {
+        let class = format!("gate.{}", self.lane);
+        let case = |name: &str, failure: Option<String>| JunitCase::checked(&class, name, failure.as_deref());
+        let joined = |problems: &[String]| (!problems.is_empty()).then(|| problems.join("; "));
+        let prompts = self
+            .results
+            .iter()
+            .zip(1..)
+            .map(|(result, n)| case(&format!("prompt {n}"), result.failure(self.precision)));
+        let pair = self.pair.as_ref().map(|pair| case("golden pair", joined(&pair.problems)));
+        prompts.chain([case("backend proof", joined(&self.proof.problems))]).chain(pair).collect()
+    }
+}
+
+impl fmt::Display for GateReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { architecture, device, info, precision, prompts, passed, strict, near_tie, divergent, .. } = self;
+        writeln!(f, "gate of {architecture} on `{device}`, on {} ({})", info.runs_on, info.platform)?;
+        if self.oracle == REFERENCE_DEVICE {
+            writeln!(f, "oracle: the reference device, which checks the providers but not the model's wiring")?;
+        } else {
+            writeln!(f, "oracle: {} {} in f32", self.oracle, self.oracle_version)?;
+        }
+        writeln!(
+            f,
+            "prompts passed: {passed} of {prompts} ({strict} strict, {near_tie} near-tie, {divergent} divergent)"
+        )?;
+        let numbered = || self.results.iter().zip(1..);
+        let gaps = numbered().filter_map(|(result, n)| Some((result.max_gap_nats, n, result.max_gap_step?)));
+        match gaps.max_by(|a, b| a.0.total_cmp(&b.0)) {
+            Some((gap, n, step)) => writeln!(f, "largest gap: {gap:.3} nats, at prompt {n}, step {step}")?,
+            None => writeln!(f, "largest gap: 0.000 nats, nowhere: every choice is the oracle's")?,
+        }
+        let worst = numbered().find(|(result, _)| result.logprob_error(*precision) == self.logprob_error_nats);
+        let ((limit, kind), worst) = (logprob_limit(*precision), worst.map_or(0, |(_, n)| n));
+        let error = nats(self.logprob_error_nats);
+        writeln!(
+            f,
+            "{COMPARED} best log-probs: {kind} error {error}, at prompt {worst}; limit {limit} ({precision} class)"
+        )?;
+        for (result, n) in numbered() {
+            if let Some(failure) = result.failure(*precision) {
+                writeln!(f, "  prompt {n} ({} tokens): {failure}", result.prompt_tokens)?;
+            }
+        }
+        if let Some(pair) = &self.pair {
+            let state = if pair.holds { "holds" } else { "does not hold" };
+            writeln!(f, "golden pair of `{}`: {state}, largest gap {} millinats", self.lane, pair.max_gap_mnats)?;
+            pair.problems.iter().try_for_each(|problem| writeln!(f, "  {problem}"))?;
+        }
+        write!(f, "{}", self.proof)?;
+        let hint = if passed < prompts { "; `diff` names the first wrong op" } else { "" };
+        let (proof, banner) = (if self.proof.holds { "holds" } else { "does not hold" }, self.verdict.banner());
+        let pair =
+            if self.pair.as_ref().is_some_and(|pair| !pair.holds) { ", the golden pair does not hold" } else { "" };
+        writeln!(f, "{banner}: {passed} of {prompts} prompts, the backend proof {proof}{pair}{hint}")
+    }
+}
+
+/// The result of [`bootstrap`](crate::bootstrap). Its `Display` is what `opsel gate --bootstrap` prints.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Bootstrap {
+    /// Always [`Verdict::NotGated`].
+    pub verdict: Verdict,
+    /// The lane's name.
+    pub lane: String,
+    /// The file of tokens.
+    pub file: PathBuf,
+    /// Whether the device did the free run's work.
+    pub proof: BackendProof,
+    /// The counts of the free run.
+    pub stats: Stats,
+}
+
+impl fmt::Display for Bootstrap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let folder = self.file.parent().unwrap_or(&self.file).display();
+        writeln!(f, "BOOTSTRAP: nothing was checked")?;
+        writeln!(f, "wrote the device's free-running tokens to {}", self.file.display())?;
+        self.proof.problems.iter().try_for_each(|problem| writeln!(f, "  problem: {problem}"))?;
+        writeln!(f, "next: scripts/oracle.py pair MODEL --goldens {folder} --lane {}", self.lane)
+    }
+}

@@ -1,0 +1,60 @@
+//! `opsel diff`
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::Args;
+use opsel_models::{Checkpoint, Request};
+use opsel_proof::{diff, long_prompt};
+
+use super::{DeviceFlags, Exit, Failure, Output, embedded};
+
+#[derive(Args)]
+pub(super) struct DiffArgs {
+    /// A folder, or a Hugging Face id [default: the embedded tiny Mistral]
+    model: Option<PathBuf>,
+    /// The text to continue; repeat it for a batch [default: the start of the gate's long prompt]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Vec<String>,
+    /// A prompt as token ids, which needs no tokenizer
+    #[arg(long, value_name = "1,2,3", value_delimiter = ',', conflicts_with = "prompt")]
+    prompt_ids: Vec<u32>,
+    /// How many of the long prompt's 320 tokens to take
+    #[arg(long, value_name = "N", default_value = "70", conflicts_with_all = ["prompt", "prompt_ids"])]
+    prompt_len: NonZeroUsize,
+    /// The tokens to generate
+    #[arg(long, value_name = "N", default_value = "12")]
+    max_tokens: NonZeroUsize,
+    /// The most prompt tokens in one forward pass [default: 512]
+    #[arg(long, value_name = "N")]
+    prefill_chunk: Option<NonZeroUsize>,
+}
+
+pub(super) fn run(args: &DiffArgs, flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure> {
+    opsel_ops::registry::device(flags.device_name())?;
+    let checkpoint = embedded::or_open(args.model.as_deref())?;
+    let prompts = args.prompts(&checkpoint)?.into_iter();
+    let requests: Vec<_> = prompts.map(|prompt| Request::new(prompt, args.max_tokens.get())).collect();
+    let options =
+        args.prefill_chunk.iter().fold(flags.engine_options(), |options, chunk| options.prefill_chunk(chunk.get()));
+    let report = flags.with_context(|context| Ok(diff(context, &checkpoint, &requests, &options)?))?;
+    out.result(&report, || report.to_string())?;
+    Ok(report.verdict.into())
+}
+
+impl DiffArgs {
+    fn prompts(&self, checkpoint: &Checkpoint) -> Result<Vec<Vec<u32>>, Failure> {
+        if !self.prompt_ids.is_empty() {
+            return Ok(vec![self.prompt_ids.clone()]);
+        }
+        if self.prompt.is_empty() {
+            return Ok(vec![long_prompt(checkpoint)?.into_iter().take(self.prompt_len.get()).collect()]);
+        }
+        if self.prompt.iter().any(String::is_empty) {
+            return Err(Failure::input("the prompt is empty; it needs at least one character"));
+        }
+        let tokenizer = checkpoint.tokenizer()?;
+        let tokenizer = tokenizer.ok_or_else(|| Failure::input("the model has no tokenizer.json; use --prompt-ids"))?;
+        self.prompt.iter().map(|text| Ok(tokenizer.encode(text)?)).collect()
+    }
+}
