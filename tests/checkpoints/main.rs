@@ -1,0 +1,20 @@
+//! Checkpoints in the forms that users have, run through the `opsel` binary.
+//!
+//! Each form is derived from a fixture in a temporary folder. What it must give is in `expected.json`, which
+//! `scripts/expected_forms.py` got from `transformers` on the clean form.
+
+mod command;
+mod expected;
+mod form;
+
+mod bad_config;
+mod bad_usage;
+mod bad_weights;
+mod config;
+mod limits;
+mod quantised;
+mod rope;
+mod smollm2;
+mod text;
+mod weights;
+mod window;
