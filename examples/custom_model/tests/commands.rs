@@ -1,0 +1,56 @@
+//! The example's binary has every command for its own model and op. Expected values are `transformers`' goldens.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+/// The exit code and the JSON document of a command.
+fn opsel(arguments: &str) -> (i32, Value) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_custom-model"));
+    command.current_dir(env!("CARGO_MANIFEST_DIR")).args(arguments.split(' ')).arg("--json");
+    let output = command.output().unwrap();
+    (output.status.code().unwrap(), serde_json::from_slice(&output.stdout).unwrap())
+}
+
+fn layer_norm(report: &Value, provider: &str, count: &str) -> Value {
+    let mut rows = report["stats"]["ops"].as_array().unwrap().iter();
+    rows.find(|row| row["op"] == "LayerNorm" && row["provider"] == provider).unwrap()[count].clone()
+}
+
+#[test]
+fn run_gives_the_tokens_of_transformers_with_the_provider_or_by_fallback() {
+    let goldens: Value = serde_json::from_str(include_str!("../goldens/goldens.json")).unwrap();
+    let golden = &goldens["prompts"][0];
+    let ids = golden["prompt_ids"].to_string();
+    let run = format!("run tiny-stablelm --max-tokens 16 --ignore-eos --prompt-ids {}", ids.trim_matches(['[', ']']));
+    for (flag, provider, count) in
+        [("--strict", "row-by-row", "selections"), ("--disable=row-by-row", "host", "fallbacks")]
+    {
+        let (exit, report) = opsel(&format!("{run} {flag}"));
+        assert_eq!((exit, &report["outputs"][0]["token_ids"]), (0, &golden["token_ids"]));
+        assert_eq!(layer_norm(&report, provider, count), 16 * 3);
+    }
+}
+
+#[test]
+fn the_gate_passes_with_a_backend_proof_on_either_rope_path() {
+    for rope in ["cache", "direct"] {
+        let (exit, report) = opsel(&format!("gate tiny-stablelm --goldens goldens --rope {rope}"));
+        assert_eq!(exit, 0, "{report}");
+        assert_eq!((&report["verdict"], &report["oracle"]), (&"pass".into(), &"transformers".into()));
+        assert_eq!(report["proof"]["holds"], true);
+        assert_eq!(layer_norm(&report, "row-by-row", "selections"), 16 * 16 * 3);
+    }
+}
+
+#[test]
+fn the_proof_fails_without_the_provider() {
+    let (exit, report) = opsel("gate tiny-stablelm --goldens goldens --disable row-by-row");
+    assert_eq!((exit, &report["proof"]["holds"]), (1, &false.into()));
+}
+
+#[test]
+fn the_provider_conforms_to_the_reference() {
+    let (exit, report) = opsel("conform --op LayerNorm");
+    assert_eq!((exit, &report["passed"], &report["failed"]), (0, &5.into(), &0.into()));
+}
