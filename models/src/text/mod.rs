@@ -7,6 +7,8 @@ use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
 
 use opsel_ops::{Error, Result};
+use tokenizers::models::bpe::BPE;
+use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl};
 
 use crate::checkpoint::Files;
 pub use chat::{ChatTemplate, Message};
@@ -16,6 +18,9 @@ pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+
+/// Nearly every model's tokenizer. Naming the type spares the copies of the vocabulary that finding it out would make.
+type BpeTokenizer = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
 /// A checkpoint's `tokenizer.json`.
 pub struct Tokenizer {
@@ -32,7 +37,8 @@ impl Tokenizer {
         let invalid = |error| Error::input(format!("{file}: not a valid tokenizer: {error}"));
         // The library panics on some JSON that is cut off, so the syntax is checked first.
         serde_json::from_str::<serde::de::IgnoredAny>(json).map_err(|error| invalid(error.into()))?;
-        let mut inner: tokenizers::Tokenizer = guarded(|| json.parse()).map_err(invalid)?;
+        let parse = || serde_json::from_str::<BpeTokenizer>(json).map(Into::into).or_else(|_| json.parse());
+        let mut inner: tokenizers::Tokenizer = guarded(parse).map_err(invalid)?;
         // Training leaves these settings in the file. They would silently cut or pad a prompt.
         inner.with_padding(None).with_truncation(None).map_err(invalid)?;
         Ok(Self { inner, file })

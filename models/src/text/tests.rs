@@ -123,3 +123,9 @@ fn a_tokenizer_that_contradicts_itself_is_an_error() {
     let tokenizer = tokenizer(WORDS.map(String::from).to_vec(), json!({"post_processor": processor}));
     assert!(tokenizer.encode("a").unwrap_err().to_string().contains("tokenizer.json: cannot encode"));
 }
+
+#[test]
+fn a_tokenizer_that_is_not_bpe_loads_too() {
+    let model = json!({"type": "WordLevel", "vocab": {"<s>": 0, "</s>": 1, "word": 2}, "unk_token": "<s>"});
+    assert_eq!(tokenizer(Vec::new(), json!({"model": model})).encode("word").unwrap(), [2]);
+}
