@@ -1,0 +1,49 @@
+use serde_json::json;
+
+use crate::{opsel, total};
+
+#[test]
+fn with_no_model_it_gates_the_embedded_mistral() {
+    let ran = opsel("gate").exits(0).says("MistralForCausalLM").says("oracle: transformers");
+    ran.says("16 of 16 (16 strict, 0 near-tie, 0 divergent)")
+        .says("largest gap")
+        .says("backend proof: holds")
+        .says("PASS");
+}
+
+#[test]
+fn every_fixture_passes_on_both_rope_paths() {
+    for name in ["mistral", "mistral-no-window", "mistral-4bit", "llama", "qwen3"] {
+        for (rope, used, unused) in [("cache", "RopeFromCache", "RopeNeox"), ("direct", "RopeNeox", "RopeFromCache")] {
+            let line = format!("gate fixtures/tiny-{name} --goldens goldens/tiny-{name} --rope {rope} --json");
+            let report = opsel(&line).exits(0).json();
+            assert_eq!((&report["verdict"], &report["proof"]["holds"]), (&json!("pass"), &json!(true)));
+            assert_eq!(report["precision"], if name.ends_with("4bit") { "reduced" } else { "full" });
+            // Queries and keys, in 2 layers, for 256 passes.
+            assert_eq!([used, unused].map(|op| total(&report, op, "/selections")), [1024, 0]);
+        }
+    }
+}
+
+#[test]
+fn the_counts_of_32_layers_are_exact() {
+    let report = opsel("gate fixtures/tiny-mistral-32-layers --goldens goldens/tiny-mistral-32-layers --json");
+    let report = report.exits(0).json();
+    assert_eq!(total(&report, "PagedAttention", "/selections"), 8192);
+    assert_eq!(total(&report, "Matmul", "/sites/lm_head"), 256);
+    assert_eq!(total(&report, "Matmul", "/sites/layers.31.q_proj"), 256);
+}
+
+#[test]
+fn without_goldens_the_report_says_that_wiring_is_unchecked() {
+    opsel("gate fixtures/tiny-llama").exits(0).says("not the model's wiring");
+    assert_eq!(opsel("gate fixtures/tiny-mistral-32-layers --json").exits(0).json()["oracle"], "reference");
+}
+
+#[test]
+fn the_reference_is_gated_by_goldens_but_not_by_itself() {
+    opsel("gate --device reference").exits(0);
+    assert_eq!(opsel("gate fixtures/tiny-llama --device reference --json").exits(3).json()["verdict"], "not_gated");
+    opsel("conform --device reference").exits(3).says("compared with itself");
+    opsel("diff --device reference").exits(3).says("compared with itself");
+}
