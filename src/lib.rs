@@ -6,6 +6,9 @@
 
 pub mod cli;
 
+#[cfg(feature = "metal")]
+use opsel_metal as _;
+
 pub use opsel_cpu as cpu;
 pub use opsel_models as models;
 pub use opsel_ops as ops;

@@ -1,0 +1,173 @@
+//! The two devices, which differ only in their stream.
+
+use std::cell::{Cell, RefCell};
+use std::env::consts::{ARCH, OS};
+use std::rc::Rc;
+
+use opsel_ops::{
+    Bytes, DType, Device, DeviceInfo, DeviceOptions, Error, HostTensor, HostWeight, KvBlock, KvLayout, Platform,
+    Precision, Result, Shape, WeightRole, register_device,
+};
+
+use crate::kv::Cache;
+use crate::mlx::{self, Array, Stream};
+use crate::weight::{Weight, Weights};
+
+/// MLX keeps freed buffers for reuse by size. Those that grow with a sequence are never reused, so they are given
+/// back this often.
+const STEPS_BETWEEN_TRIMS: u64 = 256;
+
+/// `metal` with `GPU`, and otherwise `mlx-cpu`.
+pub(crate) struct Mlx<const GPU: bool> {
+    pub stream: Stream,
+    /// The type of activations, dense weights, scales and caches: MLX's kernels take one type for all inputs.
+    pub dtype: DType,
+    pub counters: Counters,
+    info: DeviceInfo,
+    weights: Weights,
+    /// The caches with writes that have not been evaluated.
+    written: RefCell<Vec<Rc<Cache>>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Counters {
+    /// Attention over one sequence in one layer, reading the cache where it is.
+    pub attention_sliced: Cell<u64>,
+    /// The same, reading a gathered copy.
+    pub attention_gathered: Cell<u64>,
+    /// Graphs that ended a step.
+    evaluations: Cell<u64>,
+    /// Steps in which MLX copied a layer's cache to write to it.
+    kv_copies: Cell<u64>,
+}
+
+register_device!(Mlx<true>);
+register_device!(Mlx<false>);
+
+impl<const GPU: bool> Mlx<GPU> {
+    /// Has the end of the step evaluate `cache`, which no output may depend on.
+    pub fn note_write(&self, cache: &Rc<Cache>) {
+        self.written.borrow_mut().push(cache.clone());
+    }
+
+    fn evaluate(&self, outputs: &[&Array]) -> Result<()> {
+        let caches = self.written.take();
+        let arrays: Vec<_> = caches.iter().flat_map(|cache| cache.arrays()).collect();
+        mlx::eval(outputs.iter().copied().chain(&arrays))?;
+        let copies = caches.iter().filter(|cache| cache.has_moved()).count();
+        self.counters.kv_copies.update(|total| total + copies as u64);
+        Ok(())
+    }
+}
+
+impl<const GPU: bool> Device for Mlx<GPU> {
+    const NAME: &'static str = if GPU { "metal" } else { "mlx-cpu" };
+    const OPTIONS: &'static [&'static str] = &["dtype"];
+
+    type Tensor = Array;
+    type Weight = Rc<Weight>;
+    type KvCache = Rc<Cache>;
+
+    fn open(options: &DeviceOptions) -> Result<Self> {
+        let dtype = match options.get::<String>("dtype")?.as_deref() {
+            None | Some("bf16") => DType::BF16,
+            Some("f32") => DType::F32,
+            Some(other) => return Err(Error::input(format!("device option dtype={other}: expected bf16 or f32"))),
+        };
+        let (built_for, loaded) = mlx::versions()?;
+        // A library built from source has a suffix after its three numbers.
+        if !loaded.split('.').take(3).eq(built_for.split('.')) {
+            return Err(Error::unavailable(format!(
+                "this program was built for MLX {built_for}, but loaded MLX {loaded}: install {built_for} again"
+            )));
+        }
+        let info = match GPU {
+            true => DeviceInfo::new(Platform::Hardware, mlx::metal_gpu()?.ok_or_else(no_gpu)?),
+            false => DeviceInfo::new(Platform::StandIn, format!("MLX's CPU stream on {ARCH} {OS}")),
+        };
+        Ok(Self {
+            stream: Stream::open(GPU)?,
+            dtype,
+            counters: Counters::default(),
+            info: info.with_sdk(format!("MLX {loaded}")),
+            weights: Weights::default(),
+            written: RefCell::default(),
+        })
+    }
+
+    fn info(&self) -> DeviceInfo {
+        self.info.clone()
+    }
+
+    fn precision(&self) -> Precision {
+        if self.dtype == DType::F32 { Precision::Full } else { Precision::Reduced }
+    }
+
+    fn activation_dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn upload(&self, tensor: &HostTensor) -> Result<Array> {
+        let array = Array::new(tensor.bytes(), &[tensor.shape().rows(), tensor.shape().cols()], tensor.dtype())?;
+        if tensor.dtype().is_float() { self.stream.astype(&array, self.dtype) } else { Ok(array) }
+    }
+
+    fn download(&self, array: &Array, shape: Shape) -> Result<HostTensor> {
+        let dtype = if array.holds_ids() { DType::U32 } else { self.dtype };
+        let mut bytes = vec![0u8; shape.elements() * dtype.size()];
+        self.stream.read(array, &mut bytes)?;
+        HostTensor::new(shape, dtype, Bytes::new(bytes))
+    }
+
+    fn prepare_weight(&self, weight: &HostWeight, role: WeightRole) -> Result<Rc<Weight>> {
+        self.weights.prepare(weight, role, &self.stream, self.dtype)
+    }
+
+    fn new_kv(&self, layout: &KvLayout) -> Result<Rc<Cache>> {
+        Cache::new(&self.stream, *layout, self.dtype).map(Rc::new)
+    }
+
+    fn read_kv(&self, cache: &Rc<Cache>, block: usize) -> Result<KvBlock> {
+        cache.read_block(&self.stream, block)
+    }
+
+    fn write_kv(&self, cache: &mut Rc<Cache>, block: usize, data: &KvBlock) -> Result<()> {
+        self.note_write(cache);
+        cache.write_block(&self.stream, block, data)
+    }
+
+    fn finish_step(&self, outputs: &[&Array]) -> Result<()> {
+        self.evaluate(outputs)?;
+        self.counters.evaluations.update(|count| count + 1);
+        if self.counters.evaluations.get().is_multiple_of(STEPS_BETWEEN_TRIMS) { mlx::clear_cache() } else { Ok(()) }
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.evaluate(&[])?;
+        self.stream.synchronize()
+    }
+
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        let Counters { attention_sliced, attention_gathered, evaluations, kv_copies } = &self.counters;
+        vec![
+            ("attention_sliced", attention_sliced.get()),
+            ("attention_gathered", attention_gathered.get()),
+            ("evaluations", evaluations.get()),
+            ("kv_copies", kv_copies.get()),
+            ("peak_array_bytes", mlx::peak_memory()),
+        ]
+    }
+
+    fn close(&self) -> Result<()> {
+        self.written.take();
+        self.stream.synchronize()
+    }
+}
+
+fn no_gpu() -> Error {
+    let why = match OS {
+        "macos" => "MLX finds no Metal GPU on this Mac".to_owned(),
+        _ => format!("Metal needs macOS on Apple silicon, and this is {OS}"),
+    };
+    Error::unavailable(format!("{why}; `--device mlx-cpu` runs the same providers on the CPU"))
+}

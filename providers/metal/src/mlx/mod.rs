@@ -1,0 +1,195 @@
+//! Safe handles over the shim. None is `Send`, since MLX evaluates an array only on its stream's thread.
+//!
+//! Every call here rests on the same facts: a handle's pointer is live until the handle drops, the shim keeps no
+//! pointer that it is given, and it lets no exception out.
+
+mod ops;
+
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr::NonNull;
+use std::rc::Rc;
+
+use mlx_shim_sys as sys;
+use opsel_ops::{DType, Error, Result};
+
+pub(crate) use self::ops::{Affine, Mask};
+
+/// The versions of MLX that the shim was compiled with, and that is loaded.
+pub(crate) fn versions() -> Result<(String, String)> {
+    // SAFETY: each returns null or a static C string.
+    unsafe { Ok((text(sys::mxs_header_version())?, text(sys::mxs_library_version())?)) }
+}
+
+/// The name of the GPU, if MLX has one through Metal.
+pub(crate) fn metal_gpu() -> Result<Option<String>> {
+    // SAFETY: the name is null or a static C string.
+    unsafe { (sys::mxs_has_metal_gpu() != 0).then(|| text(sys::mxs_gpu_name())).transpose() }
+}
+
+/// The most bytes that this process's arrays have held at once.
+pub(crate) fn peak_memory() -> u64 {
+    // SAFETY: it has no precondition.
+    unsafe { sys::mxs_peak_memory() }
+}
+
+/// Frees the buffers that MLX keeps for reuse.
+pub(crate) fn clear_cache() -> Result<()> {
+    // SAFETY: it has no precondition.
+    check(unsafe { sys::mxs_clear_cache() })
+}
+
+/// Computes `arrays`, as one graph, and waits for them.
+pub(crate) fn eval<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
+    let arrays: Vec<_> = arrays.into_iter().map(Array::raw).collect();
+    let count = int(arrays.len())?;
+    // SAFETY: `arrays` holds `count` live handles.
+    check(unsafe { sys::mxs_eval(arrays.as_ptr(), count) })
+}
+
+/// A lazy, immutable array. A clone is the same handle.
+#[derive(Clone)]
+pub(crate) struct Array(Rc<Handle>);
+
+struct Handle(NonNull<sys::mxs_array>);
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // SAFETY: this is the handle's one owner.
+        unsafe { sys::mxs_array_free(self.0.as_ptr()) }
+    }
+}
+
+impl Array {
+    /// A copy of row-major `bytes`.
+    pub fn new(bytes: &[u8], shape: &[usize], dtype: DType) -> Result<Self> {
+        Self::copy(bytes, shape, raw_dtype(dtype)?)
+    }
+
+    /// A copy of row-major `values`.
+    pub fn of_bools(values: &[bool], shape: &[usize]) -> Result<Self> {
+        Self::copy(bytemuck::cast_slice(values), shape, sys::MXS_BOOL)
+    }
+
+    /// A number that no other handle has while this one lives.
+    pub fn id(&self) -> u64 {
+        self.raw().addr() as u64
+    }
+
+    /// Whether its elements are `u32`.
+    pub fn holds_ids(&self) -> bool {
+        // SAFETY: the handle is live.
+        unsafe { sys::mxs_array_is(self.raw(), sys::MXS_U32) != 0 }
+    }
+
+    /// The address of its buffer, once it has been evaluated.
+    pub fn buffer(&self) -> Option<usize> {
+        // SAFETY: the handle is live.
+        let buffer = unsafe { sys::mxs_array_buffer(self.raw()) };
+        (!buffer.is_null()).then(|| buffer.addr())
+    }
+
+    fn copy(bytes: &[u8], shape: &[usize], dtype: sys::mxs_dtype) -> Result<Self> {
+        let (shape, rank) = raw_shape(shape)?;
+        // SAFETY: both slices go with their lengths, and the result is a new handle.
+        unsafe { Self::own(sys::mxs_array_new(bytes.as_ptr().cast(), bytes.len() as u64, shape.as_ptr(), rank, dtype)) }
+    }
+
+    /// # Safety
+    /// `handle` is null, or a handle that nothing else frees.
+    unsafe fn own(handle: *mut sys::mxs_array) -> Result<Self> {
+        NonNull::new(handle).map(|handle| Self(Rc::new(Handle(handle)))).ok_or_else(last_error)
+    }
+
+    fn raw(&self) -> *const sys::mxs_array {
+        self.0.0.as_ptr()
+    }
+}
+
+/// Where operations run. Its methods add to a graph, and compute nothing unless they say so.
+pub(crate) struct Stream(NonNull<sys::mxs_stream>);
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: this is the handle's one owner, and arrays do not point to it.
+        unsafe { sys::mxs_stream_free(self.0.as_ptr()) }
+    }
+}
+
+impl Stream {
+    pub fn open(gpu: bool) -> Result<Self> {
+        // SAFETY: it has no precondition.
+        NonNull::new(unsafe { sys::mxs_stream_open(gpu.into()) }).map(Self).ok_or_else(last_error)
+    }
+
+    /// Waits for all that is being computed.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the handle is live.
+        check(unsafe { sys::mxs_synchronize(self.raw()) })
+    }
+
+    /// Computes `array` and copies it to `out`, which must have its size.
+    pub fn read(&self, array: &Array, out: &mut [u8]) -> Result<()> {
+        // SAFETY: the handles are live, and `out` goes with its length.
+        check(unsafe { sys::mxs_read(self.raw(), array.raw(), out.as_mut_ptr().cast(), out.len() as u64) })
+    }
+
+    fn raw(&self) -> *const sys::mxs_stream {
+        self.0.as_ptr()
+    }
+}
+
+/// # Safety
+/// `pointer` is null or a C string.
+unsafe fn text(pointer: *const c_char) -> Result<String> {
+    if pointer.is_null() {
+        return Err(last_error());
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned())
+}
+
+fn last_error() -> Error {
+    // SAFETY: it is always a C string, which only this thread writes.
+    Error::device(format!("MLX: {}", unsafe { CStr::from_ptr(sys::mxs_last_error()) }.to_string_lossy()))
+}
+
+fn check(succeeded: c_int) -> Result<()> {
+    if succeeded != 0 { Ok(()) } else { Err(last_error()) }
+}
+
+fn int(size: usize) -> Result<c_int> {
+    size.try_into().map_err(|_| Error::device(format!("MLX takes sizes up to {}, found {size}", c_int::MAX)))
+}
+
+fn raw_shape(shape: &[usize]) -> Result<(Vec<c_int>, c_int)> {
+    Ok((shape.iter().copied().map(int).collect::<Result<_>>()?, int(shape.len())?))
+}
+
+fn raw_dtype(dtype: DType) -> Result<sys::mxs_dtype> {
+    match dtype {
+        DType::F32 => Ok(sys::MXS_F32),
+        DType::F16 => Ok(sys::MXS_F16),
+        DType::BF16 => Ok(sys::MXS_BF16),
+        DType::U32 => Ok(sys::MXS_U32),
+        _ => Err(Error::device(format!("the MLX shim has no type {dtype}"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_exception_in_mlx_is_an_error_with_its_message() {
+        let stream = Stream::open(false).unwrap();
+        let wide = stream.zeros(&[2, 3], DType::F32).unwrap();
+        assert!(stream.matmul(&wide, &wide).err().unwrap().to_string().contains("[matmul]"));
+    }
+
+    #[test]
+    fn a_buffer_of_the_wrong_size_is_refused_in_both_directions() {
+        let stream = Stream::open(false).unwrap();
+        assert!(Array::new(&[0; 4], &[2], DType::F32).is_err());
+        assert!(stream.read(&stream.zeros(&[2], DType::F32).unwrap(), &mut [0; 4]).is_err());
+    }
+}

@@ -1,0 +1,55 @@
+//! One provider for each op, the same on both devices. Each adds to the step's graph and computes nothing.
+
+mod attention;
+mod matrix;
+mod rope;
+mod rowwise;
+mod visibility;
+
+use opsel_ops::{
+    Add, Call, DType, Embedding, GatherRows, GreedyArgmax, Matmul, PagedAttention, ReshapeAndCache, Result, RmsNorm,
+    RopeCosSinCache, RopeFromCache, RopeNeox, SiluAndMul, register_provider,
+};
+
+use crate::device::Mlx;
+use crate::kv::Selection;
+use crate::mlx::Array;
+
+const NAME: &str = "mlx";
+
+struct OnMlx<const GPU: bool>;
+
+macro_rules! register_on_both {
+    ($($op:ty),+) => {
+        register_provider!(OnMlx<true>: $($op),+);
+        register_provider!(OnMlx<false>: $($op),+);
+    };
+}
+
+register_on_both!(Embedding, Matmul);
+register_on_both!(Add, GatherRows, GreedyArgmax, RmsNorm, SiluAndMul);
+register_on_both!(RopeCosSinCache, RopeFromCache, RopeNeox);
+register_on_both!(PagedAttention, ReshapeAndCache);
+
+fn upload_ids<const GPU: bool>(call: &Call<'_, Mlx<GPU>>, ids: &[u32]) -> Result<Array> {
+    call.count_upload(size_of_val(ids));
+    Array::new(bytemuck::cast_slice(ids), &[ids.len()], DType::U32)
+}
+
+/// A vector that stays `f32` whatever the type of the activations.
+fn upload_floats<const GPU: bool>(call: &Call<'_, Mlx<GPU>>, values: &[f32]) -> Result<Array> {
+    call.count_upload(size_of_val(values));
+    Array::new(bytemuck::cast_slice(values), &[values.len()], DType::F32)
+}
+
+/// `indices` as a run when they are one, which needs no upload and no copy.
+fn select<const GPU: bool>(call: &Call<'_, Mlx<GPU>>, indices: &[u32]) -> Result<Selection> {
+    match indices.first() {
+        Some(&first) if is_run(indices) => Ok(Selection::Run(first as usize..first as usize + indices.len())),
+        _ => upload_ids(call, indices).map(Selection::Indices),
+    }
+}
+
+fn is_run(indices: &[u32]) -> bool {
+    indices.windows(2).all(|pair| pair[0].checked_add(1) == Some(pair[1]))
+}

@@ -1,0 +1,92 @@
+//! Weights in MLX's memory. Packed ones stay packed.
+
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
+
+use opsel_ops::{DType, Decline, Error, HostTensor, HostWeight, Result, WeightRole};
+
+use crate::mlx::{self, Affine, Array, Stream};
+
+const UNKNOWN_FORMAT: &str = "the weight is neither dense nor affine";
+
+pub(crate) struct Weight {
+    /// Keeps the bytes that it was copied from, so that their address names no other weight.
+    source: HostWeight,
+    /// `None` for a format that the providers decline.
+    form: Option<Form>,
+}
+
+pub(crate) enum Form {
+    /// `[rows, cols]`, or `[cols]` in the role of a vector.
+    Dense(Array),
+    Affine(Affine),
+}
+
+impl Weight {
+    pub fn accepts(weight: &HostWeight) -> Result<(), Decline> {
+        Decline::unless(matches!(weight, HostWeight::Dense(_) | HostWeight::Affine(_)), UNKNOWN_FORMAT)
+    }
+
+    pub fn form(&self) -> Result<&Form> {
+        self.form.as_ref().ok_or_else(|| Error::device(UNKNOWN_FORMAT))
+    }
+}
+
+/// The matrices of a device, so that a tied table has one copy for both its roles.
+#[derive(Default)]
+pub(crate) struct Weights(RefCell<Vec<Weak<Weight>>>);
+
+impl Weights {
+    pub fn prepare(&self, source: &HostWeight, role: WeightRole, stream: &Stream, dtype: DType) -> Result<Rc<Weight>> {
+        if role == WeightRole::Vector {
+            return copy(source, true, stream, dtype);
+        }
+        let mut matrices = self.0.borrow_mut();
+        matrices.retain(|matrix| matrix.strong_count() > 0);
+        if let Some(tied) = matrices.iter().filter_map(Weak::upgrade).find(|known| is_same(&known.source, source)) {
+            return Ok(tied);
+        }
+        copy(source, false, stream, dtype).inspect(|matrix| matrices.push(Rc::downgrade(matrix)))
+    }
+}
+
+fn copy(source: &HostWeight, is_vector: bool, stream: &Stream, dtype: DType) -> Result<Rc<Weight>> {
+    let part = |tensor: &HostTensor| {
+        let shape = [tensor.shape().rows(), tensor.shape().cols()];
+        let array = Array::new(tensor.bytes(), &shape[usize::from(is_vector)..], tensor.dtype())?;
+        if tensor.dtype() == dtype || !tensor.dtype().is_float() {
+            return Ok(array);
+        }
+        // Converted now, so that the model is never in memory in both types.
+        let converted = stream.astype(&array, dtype)?;
+        mlx::eval([&converted]).map(|()| converted)
+    };
+    let form = match source {
+        HostWeight::Dense(tensor) => Some(Form::Dense(part(tensor)?)),
+        HostWeight::Affine(affine) => Some(Form::Affine(Affine {
+            codes: part(affine.codes())?,
+            scales: part(affine.scales())?,
+            biases: part(affine.biases())?,
+            group_size: affine.group_size(),
+            bits: affine.bits(),
+        })),
+        _ => None,
+    };
+    source.release();
+    Ok(Rc::new(Weight { source: source.clone(), form }))
+}
+
+/// Whether both read the same memory in the same way.
+fn is_same(a: &HostWeight, b: &HostWeight) -> bool {
+    let same = |a: &HostTensor, b: &HostTensor| {
+        (a.bytes().as_ptr(), a.shape(), a.dtype()) == (b.bytes().as_ptr(), b.shape(), b.dtype())
+    };
+    match (a, b) {
+        (HostWeight::Dense(a), HostWeight::Dense(b)) => same(a, b),
+        (HostWeight::Affine(a), HostWeight::Affine(b)) => {
+            let parts = [(a.codes(), b.codes()), (a.scales(), b.scales()), (a.biases(), b.biases())];
+            a.bits() == b.bits() && parts.into_iter().all(|(a, b)| same(a, b))
+        }
+        _ => false,
+    }
+}

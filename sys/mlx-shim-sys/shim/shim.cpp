@@ -1,0 +1,310 @@
+#include "shim.h"
+
+#include <mlx/allocator.h>
+#include <mlx/backend/metal/metal.h>
+#include <mlx/compile.h>
+#include <mlx/fast.h>
+#include <mlx/memory.h>
+#include <mlx/ops.h>
+#include <mlx/transforms.h>
+#include <mlx/version.h>
+
+#include <cstdio>
+#include <cstring>
+#include <stdexcept>
+
+namespace mx = mlx::core;
+
+using Arrays = std::vector<mx::array>;
+
+struct mxs_array {
+  mx::array value;
+};
+
+struct mxs_stream {
+  mx::Stream value;
+  std::function<Arrays(const Arrays&)> sum_of_products;
+  std::function<Arrays(const Arrays&)> silu_and_mul;
+};
+
+namespace {
+
+// A fixed buffer, since reporting a failed allocation must not allocate.
+thread_local char last_error[1024];
+
+// The result of `work`, or the zero of its type when it throws.
+template <class Work>
+auto guard(Work work) noexcept -> decltype(work()) {
+  try {
+    return work();
+  } catch (const std::exception& error) {
+    std::snprintf(last_error, sizeof last_error, "%s", error.what());
+  } catch (...) {
+    std::snprintf(last_error, sizeof last_error, "an exception of an unknown type");
+  }
+  return {};
+}
+
+template <class Work>
+mxs_array* new_handle(Work work) noexcept {
+  return guard([&] { return new mxs_array{work()}; });
+}
+
+template <class Work>
+int succeeds(Work work) noexcept {
+  return guard([&] {
+    work();
+    return 1;
+  });
+}
+
+mx::Dtype to_dtype(mxs_dtype dtype) {
+  switch (dtype) {
+    case MXS_F32: return mx::float32;
+    case MXS_F16: return mx::float16;
+    case MXS_BF16: return mx::bfloat16;
+    case MXS_U32: return mx::uint32;
+    case MXS_BOOL: return mx::bool_;
+  }
+  throw std::invalid_argument("unknown dtype");
+}
+
+Arrays to_arrays(const mxs_array* const* handles, int count) {
+  Arrays arrays;
+  arrays.reserve(count);
+  for (int i = 0; i < count; i++) arrays.push_back(handles[i]->value);
+  return arrays;
+}
+
+void check_size(mxs_size expected, mxs_size found) {
+  if (expected != found) {
+    throw std::invalid_argument("the array has " + std::to_string(expected) + " bytes, the host's buffer " +
+                                std::to_string(found));
+  }
+}
+
+// The corners of the part of `a` that has `start..stop` along an axis.
+std::pair<mx::Shape, mx::Shape> corners(const mx::array& a, int axis, int start, int stop) {
+  if (axis < 0 || axis >= static_cast<int>(a.ndim()) || start < 0 || start > stop || stop > a.shape(axis)) {
+    throw std::out_of_range("the slice lies outside the array");
+  }
+  mx::Shape first(a.ndim(), 0), last = a.shape();
+  first[axis] = start;
+  last[axis] = stop;
+  return {first, last};
+}
+
+// Compiles elementwise work on f32 into one kernel for any shape, whose result has the type of its first input.
+template <class Work>
+std::function<Arrays(const Arrays&)> fuse(mx::Stream s, Work work) {
+  std::function<Arrays(const Arrays&)> rounded = [=](const Arrays& inputs) {
+    Arrays wide;
+    for (const auto& input : inputs) wide.push_back(mx::astype(input, mx::float32, s));
+    return Arrays{mx::astype(work(wide), inputs[0].dtype(), s)};
+  };
+  return mx::compile(rounded, /* shapeless */ true);
+}
+
+}  // namespace
+
+#define MXS_TEXT(number) #number
+#define MXS_VERSION(x, y, z) MXS_TEXT(x) "." MXS_TEXT(y) "." MXS_TEXT(z)
+
+const char* mxs_last_error() noexcept { return last_error; }
+
+const char* mxs_header_version() noexcept {
+  return MXS_VERSION(MLX_VERSION_MAJOR, MLX_VERSION_MINOR, MLX_VERSION_PATCH);
+}
+
+const char* mxs_library_version() noexcept { return guard(mx::version); }
+
+int mxs_has_metal_gpu() noexcept {
+  // The first is true of any build with the backend, and the second of a CUDA build too.
+  return guard([] { return mx::metal::is_available() && mx::device_count(mx::Device::gpu) > 0; });
+}
+
+const char* mxs_gpu_name() noexcept {
+  return guard([] { return std::get<std::string>(mx::device_info(mx::Device::gpu).at("device_name")).c_str(); });
+}
+
+mxs_size mxs_peak_memory() noexcept { return guard(mx::get_peak_memory); }
+
+int mxs_clear_cache() noexcept { return succeeds(mx::clear_cache); }
+
+mxs_stream* mxs_stream_open(int gpu) noexcept {
+  return guard([&] {
+    mx::Stream s = mx::default_stream(gpu ? mx::Device::gpu : mx::Device::cpu);
+    const auto& info = mx::device_info(s.device);
+    if (auto limit = info.find("max_recommended_working_set_size"); limit != info.end()) {
+      // macOS may otherwise page a large model's weights out between steps. A refusal costs only speed.
+      guard([&] { return mx::set_wired_limit(std::get<size_t>(limit->second)); });
+    }
+    auto sum_of_products = [s](const Arrays& x) {
+      return mx::add(mx::multiply(x[0], x[1], s), mx::multiply(x[2], x[3], s), s);
+    };
+    auto silu_and_mul = [s](const Arrays& x) {
+      return mx::multiply(mx::multiply(x[0], mx::sigmoid(x[0], s), s), x[1], s);
+    };
+    return new mxs_stream{s, fuse(s, sum_of_products), fuse(s, silu_and_mul)};
+  });
+}
+
+void mxs_stream_free(mxs_stream* s) noexcept { delete s; }
+
+int mxs_synchronize(const mxs_stream* s) noexcept {
+  return succeeds([&] { mx::synchronize(s->value); });
+}
+
+mxs_array* mxs_array_new(const void* data, mxs_size size, const int* shape, int rank, mxs_dtype dtype) noexcept {
+  return new_handle([&] {
+    mx::array a(mx::allocator::malloc(size), mx::Shape(shape, shape + rank), to_dtype(dtype));
+    check_size(a.nbytes(), size);
+    if (!a.buffer().ptr()) throw std::bad_alloc();
+    std::memcpy(a.data<char>(), data, size);
+    return a;
+  });
+}
+
+void mxs_array_free(mxs_array* a) noexcept { delete a; }
+
+int mxs_array_is(const mxs_array* a, mxs_dtype dtype) noexcept {
+  return guard([&] { return a->value.dtype() == to_dtype(dtype); });
+}
+
+const void* mxs_array_buffer(const mxs_array* a) noexcept {
+  return a->value.data_shared_ptr() ? a->value.buffer().ptr() : nullptr;
+}
+
+int mxs_eval(const mxs_array* const* arrays, int count) noexcept {
+  return succeeds([&] { mx::eval(to_arrays(arrays, count)); });
+}
+
+int mxs_read(const mxs_stream* s, const mxs_array* a, void* out, mxs_size size) noexcept {
+  return succeeds([&] {
+    mx::array source = a->value;
+    check_size(source.nbytes(), size);
+    source.eval();
+    if (!source.flags().row_contiguous) {
+      source = mx::contiguous(source, /* allow_col_major */ false, s->value);
+      source.eval();
+    }
+    std::memcpy(out, source.data<char>(), size);
+  });
+}
+
+mxs_array* mxs_zeros(const mxs_stream* s, const int* shape, int rank, mxs_dtype dtype) noexcept {
+  return new_handle([&] { return mx::zeros(mx::Shape(shape, shape + rank), to_dtype(dtype), s->value); });
+}
+
+mxs_array* mxs_astype(const mxs_stream* s, const mxs_array* a, mxs_dtype dtype) noexcept {
+  return new_handle([&] { return mx::astype(a->value, to_dtype(dtype), s->value); });
+}
+
+mxs_array* mxs_reshape(const mxs_stream* s, const mxs_array* a, const int* shape, int rank) noexcept {
+  return new_handle([&] { return mx::reshape(a->value, mx::Shape(shape, shape + rank), s->value); });
+}
+
+mxs_array* mxs_swapaxes(const mxs_stream* s, const mxs_array* a, int first, int second) noexcept {
+  return new_handle([&] { return mx::swapaxes(a->value, first, second, s->value); });
+}
+
+mxs_array* mxs_slice(const mxs_stream* s, const mxs_array* a, int axis, int start, int stop) noexcept {
+  return new_handle([&] {
+    auto [first, last] = corners(a->value, axis, start, stop);
+    return mx::slice(a->value, first, last, s->value);
+  });
+}
+
+mxs_array* mxs_take(const mxs_stream* s, const mxs_array* a, int axis, const mxs_array* indices) noexcept {
+  return new_handle([&] { return mx::take(a->value, indices->value, axis, s->value); });
+}
+
+mxs_array* mxs_concatenate(const mxs_stream* s, const mxs_array* const* arrays, int count, int axis) noexcept {
+  return new_handle([&] { return mx::concatenate(to_arrays(arrays, count), axis, s->value); });
+}
+
+mxs_array* mxs_slice_update(const mxs_stream* s, const mxs_array* a, int axis, int start,
+                            const mxs_array* update) noexcept {
+  return new_handle([&] {
+    auto [first, last] = corners(a->value, axis, start, start + update->value.shape(axis));
+    return mx::slice_update(a->value, update->value, first, last, s->value);
+  });
+}
+
+mxs_array* mxs_scatter(const mxs_stream* s, const mxs_array* a, int axis, const mxs_array* indices,
+                       const mxs_array* updates) noexcept {
+  return new_handle([&] { return mx::scatter(a->value, indices->value, updates->value, axis, s->value); });
+}
+
+mxs_array* mxs_add(const mxs_stream* s, const mxs_array* a, const mxs_array* b) noexcept {
+  return new_handle([&] { return mx::add(a->value, b->value, s->value); });
+}
+
+mxs_array* mxs_multiply(const mxs_stream* s, const mxs_array* a, const mxs_array* b) noexcept {
+  return new_handle([&] { return mx::multiply(a->value, b->value, s->value); });
+}
+
+mxs_array* mxs_negative(const mxs_stream* s, const mxs_array* a) noexcept {
+  return new_handle([&] { return mx::negative(a->value, s->value); });
+}
+
+mxs_array* mxs_sum_of_products(const mxs_stream* s, const mxs_array* a, const mxs_array* b, const mxs_array* c,
+                               const mxs_array* d) noexcept {
+  return new_handle([&] { return s->sum_of_products({a->value, b->value, c->value, d->value}).at(0); });
+}
+
+mxs_array* mxs_silu_and_mul(const mxs_stream* s, const mxs_array* gate, const mxs_array* up) noexcept {
+  return new_handle([&] { return s->silu_and_mul({gate->value, up->value}).at(0); });
+}
+
+mxs_array* mxs_argmax(const mxs_stream* s, const mxs_array* a) noexcept {
+  return new_handle([&] { return mx::argmax(a->value, -1, /* keepdims */ true, s->value); });
+}
+
+mxs_array* mxs_matmul(const mxs_stream* s, const mxs_array* a, const mxs_array* b) noexcept {
+  return new_handle([&] { return mx::matmul(a->value, b->value, s->value); });
+}
+
+mxs_array* mxs_quantized_matmul(const mxs_stream* s, const mxs_array* x, mxs_affine w) noexcept {
+  return new_handle([&] {
+    return mx::quantized_matmul(x->value, w.codes->value, w.scales->value, w.biases->value, /* transpose */ true,
+                                w.group_size, w.bits, "affine", s->value);
+  });
+}
+
+mxs_array* mxs_dequantize(const mxs_stream* s, mxs_affine w) noexcept {
+  return new_handle([&] {
+    return mx::dequantize(w.codes->value, w.scales->value, w.biases->value, w.group_size, w.bits, "affine",
+                          /* global_scale */ std::nullopt, /* dtype */ std::nullopt, s->value);
+  });
+}
+
+mxs_array* mxs_rms_norm(const mxs_stream* s, const mxs_array* x, const mxs_array* weight, float epsilon) noexcept {
+  return new_handle([&] { return mx::fast::rms_norm(x->value, weight->value, epsilon, s->value); });
+}
+
+mxs_array* mxs_cos_sin(const mxs_stream* s, int positions, const mxs_array* inverse_frequencies) noexcept {
+  return new_handle([&] {
+    auto angles = mx::outer(mx::arange(positions, s->value), inverse_frequencies->value, s->value);
+    return mx::concatenate({mx::cos(angles, s->value), mx::sin(angles, s->value)}, 1, s->value);
+  });
+}
+
+mxs_array* mxs_rope(const mxs_stream* s, const mxs_array* x, const mxs_array* positions,
+                    const mxs_array* divisors) noexcept {
+  return new_handle([&] {
+    return mx::fast::rope(x->value, x->value.shape(-1), /* traditional */ false, /* base */ std::nullopt,
+                          /* scale */ 1.0f, positions->value, divisors->value, s->value);
+  });
+}
+
+mxs_array* mxs_attention(const mxs_stream* s, const mxs_array* q, const mxs_array* k, const mxs_array* v, float scale,
+                         int causal, const mxs_array* mask) noexcept {
+  return new_handle([&] {
+    auto batch = [&](const mxs_array* a) { return mx::expand_dims(a->value, 0, s->value); };
+    auto out = mx::fast::scaled_dot_product_attention(
+        batch(q), batch(k), batch(v), scale, /* window_size */ -1, causal ? "causal" : "",
+        mask ? std::optional(mask->value) : std::nullopt, /* sinks */ std::nullopt, /* force_fused */ false, s->value);
+    return mx::squeeze(out, 0, s->value);
+  });
+}
