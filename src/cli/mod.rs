@@ -1,5 +1,6 @@
 //! The command line, with a file for each subcommand.
 
+mod absent;
 mod bench;
 mod conform;
 mod device_flags;
@@ -69,6 +70,7 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(cli: &Cli, out: &mut Output) -> Result<Exit, Failure> {
+    absent::refuse(cli.flags.device_name())?;
     match &cli.command {
         Command::Run(args) => run::run(args, &cli.flags, out),
         Command::Bench(args) => bench::run(args, &cli.flags, out),
