@@ -24,7 +24,8 @@ const MAX_THREADS: usize = 1024;
 pub struct Cpu {
     pool: ThreadPool,
     recycler: Rc<Recycler>,
-    arena: Arena,
+    weight_arena: Arena,
+    kv_arena: Arena,
 }
 
 impl Cpu {
@@ -44,6 +45,10 @@ impl Cpu {
     #[inline]
     pub fn ids(&self, len: usize) -> Result<CpuTensor> {
         self.recycler.take(len, true)
+    }
+
+    pub(crate) fn kv_arena(&self) -> &Arena {
+        &self.kv_arena
     }
 }
 
@@ -94,7 +99,7 @@ impl Device for Cpu {
         };
         let pool =
             ThreadPool::new(threads).map_err(|e| Error::device(format!("cannot start {threads} threads: {e}")))?;
-        Ok(Self { pool, recycler: Recycler::new(), arena: Arena::default() })
+        Ok(Self { pool, recycler: Recycler::new(), weight_arena: Arena::new(64 << 20), kv_arena: Arena::new(16 << 20) })
     }
 
     fn info(&self) -> DeviceInfo {
@@ -141,7 +146,7 @@ impl Device for Cpu {
     fn prepare_weight(&self, weight: &HostWeight, role: WeightRole) -> Result<CpuWeight> {
         let prepared = match role {
             WeightRole::Vector => Some(Prepared::Vector(weight.floats())),
-            WeightRole::Matmul => Panels::new(weight, &self.arena, &self.pool)?.map(Prepared::Panels),
+            WeightRole::Matmul => Panels::new(weight, &self.weight_arena, &self.pool)?.map(Prepared::Panels),
             _ => None,
         };
         if prepared.is_some() {
@@ -151,7 +156,7 @@ impl Device for Cpu {
     }
 
     fn new_kv(&self, layout: &KvLayout) -> Result<CpuKvCache> {
-        CpuKvCache::new(layout)
+        CpuKvCache::new(layout, &self.kv_arena)
     }
 
     fn read_kv(&self, cache: &CpuKvCache, block: usize) -> Result<KvBlock> {
@@ -159,8 +164,7 @@ impl Device for Cpu {
     }
 
     fn write_kv(&self, cache: &mut CpuKvCache, block: usize, data: &KvBlock) -> Result<()> {
-        cache.write(block, data);
-        Ok(())
+        cache.write(self, block, data)
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {

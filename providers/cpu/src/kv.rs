@@ -1,68 +1,101 @@
 //! The layout of the KV cache.
 //!
-//! Entries are f16. Each head has its own run of blocks, so attention streams through memory, and a block holds its
-//! keys and then its values. Keys are `[head_dim, 16 tokens]`, a token in each lane; values are `[16 tokens, head_dim]`.
-//! Neither product of attention then sums across lanes. `head_dim` is padded with zeros to a multiple of 16.
+//! Entries are f16. One head of one block holds its keys and then its values. Keys are `[head_dim, 16 tokens]`, a
+//! token in each lane, and values are `[16 tokens, head_dim]`, so neither product of attention sums across lanes.
+//! `head_dim` is padded with zeros to a multiple of 16.
+//!
+//! A block gets its memory when it is first written, from an arena that all layers share. Memory thus grows with use
+//! and still lies on huge pages.
 
 use std::fmt;
-use std::ops::Range;
 
 use half::f16;
-use memmap2::MmapMut;
 use opsel_ops::{Error, KvBlock, KvLayout, Result};
 
-use crate::pages;
-use crate::simd::{Halves, LANES, Portable, Simd};
+use crate::Cpu;
+use crate::pages::{Arena, Region};
+use crate::simd::{Halves, LANES, Portable, Simd, prefetch};
 
 /// Tokens in a block.
 pub(crate) const BLOCK: usize = LANES;
 
-/// One layer's keys and values on the [`Cpu`](crate::Cpu). Memory is committed as blocks are first written.
+/// Fewer key elements than this are stored by the caller alone.
+const SERIAL_STORE: usize = 1 << 10;
+
+/// One layer's keys and values on the [`Cpu`].
 pub struct CpuKvCache {
-    memory: MmapMut,
+    /// Each head's blocks, as far as the highest that has been written.
+    heads: Vec<Vec<Option<Region>>>,
+    /// What a block reads as until it is written.
+    zeros: Region,
     pub(crate) layout: KvLayout,
     /// Vectors in one token's head.
     pub(crate) head_vectors: usize,
 }
 
 impl CpuKvCache {
-    pub(crate) fn new(layout: &KvLayout) -> Result<Self> {
-        let head_vectors = layout.head_dim.div_ceil(LANES);
-        let factors = [layout.kv_heads, layout.blocks, head_vectors];
-        let bytes = factors.into_iter().try_fold(2 * BLOCK * size_of::<Halves>(), usize::checked_mul);
-        let bytes = bytes.ok_or_else(|| Error::input(format!("a KV cache of {layout:?} cannot fit in memory")))?;
-        Ok(Self { memory: pages::map(bytes, "a KV cache")?, layout: *layout, head_vectors })
-    }
-
-    #[inline(always)]
-    fn span(&self, head: usize, block: usize) -> Range<usize> {
-        let len = 2 * BLOCK * self.head_vectors;
-        let start = (head * self.layout.blocks + block) * len;
-        start..start + len
+    pub(crate) fn new(layout: &KvLayout, arena: &Arena) -> Result<Self> {
+        let (head_vectors, mut heads) = (layout.head_dim.div_ceil(LANES), Vec::new());
+        heads
+            .try_reserve_exact(layout.kv_heads)
+            .map_err(|_| Error::input(format!("{layout:?} cannot fit in memory")))?;
+        heads.resize_with(layout.kv_heads, Vec::new);
+        // A vector of keys and one of values make a line.
+        Ok(Self { heads, zeros: arena.take(head_vectors.saturating_mul(BLOCK))?, layout: *layout, head_vectors })
     }
 
     /// The keys and the values of one head in one block.
     #[inline(always)]
     pub(crate) fn block(&self, head: usize, block: usize) -> (&[Halves], &[Halves]) {
-        bytemuck::cast_slice(&self.memory)[self.span(head, block)].split_at(BLOCK * self.head_vectors)
+        let lines = self.heads[head].get(block).and_then(Option::as_ref).unwrap_or(&self.zeros).lines();
+        bytemuck::must_cast_slice(lines).split_at(lines.len())
     }
 
-    /// Stores one token's `[kv_heads, head_dim]` key and value. What exceeds f16 saturates.
-    #[inline(always)]
-    pub(crate) fn store<S: Simd>(&mut self, s: S, slot: usize, key: &[f32], value: &[f32]) {
-        let (head_dim, vectors, token) = (self.layout.head_dim, self.head_vectors, slot % BLOCK);
-        for (head, (key, value)) in key.chunks(head_dim).zip(value.chunks(head_dim)).enumerate() {
-            let span = self.span(head, slot / BLOCK);
-            let (keys, values) = bytemuck::cast_slice_mut(&mut self.memory)[span].split_at_mut(BLOCK * vectors);
-            for (from, to) in value.chunks(LANES).zip(&mut values[token * vectors..]) {
-                *to = narrow(s, from);
-            }
-            for (from, to) in key.chunks(LANES).zip(keys.as_chunks_mut::<LANES>().0) {
-                for (half, feature) in narrow(s, from).into_iter().zip(to) {
-                    feature[token] = half;
+    /// Stores each row of `[rows, kv_heads * head_dim]` keys and values in its slot. What exceeds f16 saturates.
+    pub(crate) fn store<S: Simd>(
+        &mut self,
+        s: S,
+        cpu: &Cpu,
+        slots: &[u32],
+        keys: &[f32],
+        values: &[f32],
+    ) -> Result<()> {
+        for blocks in &mut self.heads {
+            for block in slots.iter().map(|&slot| slot as usize / BLOCK) {
+                if blocks.len() <= block {
+                    blocks.resize_with(block + 1, || None);
+                }
+                if blocks[block].is_none() {
+                    blocks[block] = Some(cpu.kv_arena().take(self.zeros.lines().len())?);
                 }
             }
         }
+        let KvLayout { kv_heads, head_dim, .. } = self.layout;
+        let heads_per_task = if keys.len() < SERIAL_STORE { kv_heads } else { 1 };
+        cpu.pool().for_each_chunk(&mut self.heads, heads_per_task, move |task, heads| {
+            s.enter(
+                #[inline(always)]
+                || {
+                    for (head, blocks) in (task * heads_per_task..).zip(heads) {
+                        for (row, &slot) in slots.iter().enumerate() {
+                            let Some(block) = &mut blocks[slot as usize / BLOCK] else {
+                                unreachable!("given memory above")
+                            };
+                            let (block, start) =
+                                (bytemuck::must_cast_slice_mut(block.lines_mut()), (row * kv_heads + head) * head_dim);
+                            store_token(
+                                s,
+                                block,
+                                slot as usize % BLOCK,
+                                &keys[start..][..head_dim],
+                                &values[start..][..head_dim],
+                            );
+                        }
+                    }
+                },
+            );
+        });
+        Ok(())
     }
 
     pub(crate) fn read(&self, block: usize) -> KvBlock {
@@ -79,10 +112,24 @@ impl CpuKvCache {
         data
     }
 
-    pub(crate) fn write(&mut self, block: usize, data: &KvBlock) {
-        let width = self.layout.width();
-        for (slot, (key, value)) in (block * BLOCK..).zip(data.keys.chunks(width).zip(data.values.chunks(width))) {
-            self.store(Portable, slot, key, value);
+    pub(crate) fn write(&mut self, cpu: &Cpu, block: usize, data: &KvBlock) -> Result<()> {
+        let slots: [u32; BLOCK] = std::array::from_fn(|token| (block * BLOCK + token) as u32);
+        self.store(Portable, cpu, &slots, &data.keys, &data.values)
+    }
+}
+
+#[inline(always)]
+fn store_token<S: Simd>(s: S, block: &mut [Halves], token: usize, key: &[f32], value: &[f32]) {
+    let (keys, values) = block.split_at_mut(block.len() / 2);
+    // A key touches every line of its block, and stores would miss the cache one after another.
+    keys.iter().step_by(2).for_each(|line| prefetch(line));
+    for (from, to) in value.chunks(LANES).zip(&mut values[token * key.len().div_ceil(LANES)..]) {
+        *to = narrow(s, from);
+    }
+    for (from, to) in key.chunks(LANES).zip(keys.as_chunks_mut::<LANES>().0) {
+        let halves = narrow(s, from);
+        for lane in 0..LANES {
+            to[lane][token] = halves[lane];
         }
     }
 }

@@ -4,33 +4,30 @@ use std::cell::RefCell;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use memmap2::{MmapMut, MmapOptions};
+use memmap2::MmapMut;
 use opsel_ops::{Error, Result};
 
 use crate::simd::Line;
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// Weights share mappings of this size, so that small ones also lie on huge pages.
-const SHARED_MAPPING: usize = 64 << 20;
-
-pub(crate) fn map(bytes: usize, purpose: &str) -> Result<MmapMut> {
-    let mapping = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
-    mapping.map_err(|error| Error::device(format!("cannot map {bytes} bytes for {purpose}: {error}")))
-}
-
-/// Hands out the memory of weights, in order. A mapping goes back to the kernel with its last weight.
-#[derive(Default)]
+/// Hands out regions of shared mappings, in order, so that small ones also lie on huge pages. A mapping goes back to
+/// the kernel with its last region.
 pub(crate) struct Arena {
+    mapping_bytes: usize,
     unused: RefCell<Option<Region>>,
 }
 
 impl Arena {
+    pub(crate) fn new(mapping_bytes: usize) -> Self {
+        Self { mapping_bytes, unused: RefCell::new(None) }
+    }
+
     pub(crate) fn take(&self, lines: usize) -> Result<Region> {
         let mut unused = self.unused.borrow_mut();
         let mut rest = match unused.take() {
             Some(rest) if rest.len >= lines => rest,
-            _ => Region::new(lines.max(SHARED_MAPPING / size_of::<Line>()))?,
+            _ => Region::new(lines.max(self.mapping_bytes / size_of::<Line>()))?,
         };
         let taken = Region { mapping: Arc::clone(&rest.mapping), start: rest.start, len: lines };
         // SAFETY: `rest` has at least `lines` lines.
@@ -55,8 +52,10 @@ unsafe impl Sync for Region {}
 
 impl Region {
     fn new(len: usize) -> Result<Self> {
-        let mut mapping = map(len * size_of::<Line>() + HUGE_PAGE, "weights")?;
-        // Only a hint: without huge pages, loading and streaming are somewhat slower.
+        let bytes = len.saturating_mul(size_of::<Line>()).saturating_add(HUGE_PAGE);
+        let mut mapping =
+            MmapMut::map_anon(bytes).map_err(|e| Error::device(format!("cannot map {bytes} bytes: {e}")))?;
+        // Only a hint: without huge pages, loading and streaming are up to a quarter slower.
         #[cfg(target_os = "linux")]
         let _ = mapping.advise(memmap2::Advice::HugePage);
         let skipped = mapping.as_ptr().addr().wrapping_neg() % HUGE_PAGE;

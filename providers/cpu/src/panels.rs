@@ -20,7 +20,7 @@ use opsel_ops::{AffineWeight, DType, HostTensor, HostWeight, Result, Shape};
 
 use crate::ThreadPool;
 use crate::pages::{Arena, Region};
-use crate::simd::{Halves, LANES, Line};
+use crate::simd::{Halves, LANES, Line, prefetch, transpose_words};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Float {
@@ -91,8 +91,23 @@ impl Panels {
     }
 
     #[inline(always)]
-    pub(crate) fn panel(&self, index: usize) -> &[Line] {
-        &self.region.lines()[index * self.panel_lines..][..self.panel_lines]
+    pub(crate) fn view(&self) -> PanelView<'_> {
+        PanelView { lines: self.region.lines(), panel_lines: self.panel_lines, outputs: self.shape.rows() }
+    }
+}
+
+/// What a task needs of [`Panels`].
+#[derive(Clone, Copy)]
+pub(crate) struct PanelView<'a> {
+    lines: &'a [Line],
+    panel_lines: usize,
+    pub(crate) outputs: usize,
+}
+
+impl<'a> PanelView<'a> {
+    #[inline(always)]
+    pub(crate) fn panel(self, index: usize) -> &'a [Line] {
+        &self.lines[index * self.panel_lines..][..self.panel_lines]
     }
 }
 
@@ -109,10 +124,16 @@ fn transpose(rows: &[&[u8]; LANES], first: usize, out: &mut [Line]) {
     let (blocks, rest) = out.split_at_mut(whole);
     for (index, lines) in blocks.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate() {
         let start = (first + index * BLOCK) * 4;
-        for (lane, row) in rows.iter().enumerate() {
-            for (line, word) in lines.iter_mut().zip(row[start..start + BLOCK * 4].as_chunks().0) {
-                line.0[lane] = u32::from_le_bytes(*word);
+        for (quarter, rows) in rows.as_chunks::<BLOCK>().0.iter().enumerate() {
+            let mut words = [[0; 16]; BLOCK];
+            for (words, row) in words.iter_mut().zip(rows) {
+                words.copy_from_slice(&row[start..start + 16]);
             }
+            for (line, words) in lines.iter_mut().zip(transpose_words(words)) {
+                line.0.as_chunks_mut().0[quarter] = words;
+            }
+            // The rows are short and adjacent, which defeats the hardware's prefetcher: ask for the next panel.
+            prefetch(rows[0].as_ptr().wrapping_add(LANES * rows[0].len() + BLOCK * start));
         }
     }
     for (line, word) in rest.iter_mut().zip(first + whole..) {
@@ -136,8 +157,8 @@ fn pack_affine(affine: &AffineWeight, float: Float, panel: usize, out: &mut [Lin
     for (group, lines) in out.chunks_mut(float.pair_lines() + words).enumerate() {
         let (header, lines) = lines.split_at_mut(float.pair_lines());
         if float == Float::F32 {
-            transpose(&scales, group, &mut header[..1]);
-            transpose(&biases, group, &mut header[1..]);
+            let word = |row: &[u8]| row.as_chunks().0.get(group).map_or(0, |&word| u32::from_le_bytes(word));
+            header.copy_from_slice(&[Line(scales.map(word)), Line(biases.map(word))]);
         } else {
             let half = |row: &[u8]| row.as_chunks().0.get(group).map_or(0, |&half| u16::from_le_bytes(half));
             header[0] = bytemuck::cast([scales.map(half), biases.map(half)]);

@@ -33,11 +33,13 @@ pub struct ThreadPool {
     workers: Vec<JoinHandle<()>>,
     /// Also makes the pool `!Sync`, so that only one thread ever posts jobs.
     busy: Cell<bool>,
+    /// What `finished` reads between jobs.
+    settled: Cell<usize>,
 }
 
 struct Shared {
     runs: Box<[Padded<Run>]>,
-    job: Padded<UnsafeCell<*const Job<'static>>>,
+    /// Tasks that workers have finished since the pool began.
     finished: Padded<AtomicUsize>,
     sleepers: Padded<AtomicUsize>,
     panicked: AtomicBool,
@@ -45,20 +47,23 @@ struct Shared {
     stop: AtomicBool,
 }
 
-// SAFETY: `job` points to a `Sync` closure. It is written only while no task is out, and read only by a thread that
-// holds a task.
-unsafe impl Sync for Shared {}
-// SAFETY: as above.
-unsafe impl Send for Shared {}
-
 /// Keeps a value off the cache lines of its neighbours.
 #[derive(Default)]
 #[repr(align(128))]
 struct Padded<T>(T);
 
-/// The tasks left to one thread: the first in the low half, the end in the high half.
-#[derive(Default)]
-struct Run(AtomicU64);
+/// One thread's part of a job, in one cache line: each line that crosses between cores costs a tenth of a small job.
+struct Run {
+    /// The first task that is left, in the low half, and the end, in the high half.
+    tasks: AtomicU64,
+    job: UnsafeCell<*const Job<'static>>,
+}
+
+// SAFETY: `job` points to a `Sync` closure. It is written only while no task is out, and read only by a thread that
+// holds one of the run's tasks.
+unsafe impl Sync for Run {}
+// SAFETY: as above.
+unsafe impl Send for Run {}
 
 impl Run {
     fn has_task(bits: u64) -> bool {
@@ -66,20 +71,24 @@ impl Run {
     }
 
     fn is_empty(&self) -> bool {
-        !Self::has_task(self.0.load(Relaxed))
+        !Self::has_task(self.tasks.load(Relaxed))
     }
 
-    fn fill(&self, tasks: Range<usize>) {
-        self.0.store((tasks.end as u64) << 32 | tasks.start as u64, Release);
+    /// # Safety
+    /// None of the run's tasks may be out, and `job` must outlive all of the new ones.
+    unsafe fn fill(&self, tasks: Range<usize>, job: &Job<'_>) {
+        // SAFETY: the caller's promise.
+        unsafe { *self.job.get() = std::mem::transmute::<*const Job<'_>, *const Job<'static>>(job) };
+        self.tasks.store((tasks.end as u64) << 32 | tasks.start as u64, Release);
     }
 
     fn take_front(&self) -> Option<usize> {
-        let before = self.0.fetch_update(Acquire, Relaxed, |bits| Self::has_task(bits).then(|| bits + 1));
+        let before = self.tasks.fetch_update(Acquire, Relaxed, |bits| Self::has_task(bits).then(|| bits + 1));
         before.ok().map(|bits| bits as u32 as usize)
     }
 
     fn take_back(&self) -> Option<usize> {
-        let before = self.0.fetch_update(Acquire, Relaxed, |bits| Self::has_task(bits).then(|| bits - (1 << 32)));
+        let before = self.tasks.fetch_update(Acquire, Relaxed, |bits| Self::has_task(bits).then(|| bits - (1 << 32)));
         before.ok().map(|bits| (bits >> 32) as usize - 1)
     }
 }
@@ -89,22 +98,22 @@ impl Shared {
     fn drain(&self, me: usize) -> usize {
         let mut ran = 0;
         while let Some(task) = self.runs[me].0.take_front() {
-            self.run(task);
+            self.run(&self.runs[me].0, task);
             ran += 1;
         }
         for other in self.runs[me + 1..].iter().chain(&self.runs[..me]) {
             while let Some(task) = other.0.take_back() {
-                self.run(task);
+                self.run(&other.0, task);
                 ran += 1;
             }
         }
         ran
     }
 
-    fn run(&self, task: usize) {
+    fn run(&self, from: &Run, task: usize) {
         // SAFETY: taking the task synchronised with the posting of its job, and the poster keeps the job alive and in
         // place until the task is reported finished.
-        let job = unsafe { &**self.job.0.get() };
+        let job = unsafe { &**from.job.get() };
         if let Err(payload) = catch_unwind(AssertUnwindSafe(|| job(task))) {
             self.panic.lock().get_or_insert(payload);
             self.panicked.store(true, Relaxed);
@@ -158,15 +167,14 @@ impl ThreadPool {
     pub(crate) fn new(threads: NonZeroUsize) -> io::Result<Self> {
         let no_job: &'static Job<'static> = &|_| ();
         let shared = Arc::new(Shared {
-            runs: (0..threads.get()).map(|_| Padded::default()).collect(),
-            job: Padded(UnsafeCell::new(no_job)),
+            runs: (0..threads.get()).map(|_| Padded(Run { tasks: 0.into(), job: UnsafeCell::new(no_job) })).collect(),
             finished: Padded::default(),
             sleepers: Padded::default(),
             panicked: AtomicBool::new(false),
             panic: Mutex::new(None),
             stop: AtomicBool::new(false),
         });
-        let mut pool = Self { shared, workers: Vec::new(), busy: Cell::new(false) };
+        let mut pool = Self { shared, workers: Vec::new(), busy: Cell::new(false), settled: Cell::new(0) };
         for me in 1..threads.get() {
             let shared = Arc::clone(&pool.shared);
             pool.workers.push(thread::Builder::new().name(format!("opsel-cpu-{me}")).spawn(move || shared.work(me))?);
@@ -192,7 +200,7 @@ impl ThreadPool {
     pub fn for_each_chunk<T: Send>(&self, data: &mut [T], chunk_len: usize, job: impl Fn(usize, &mut [T]) + Sync) {
         let (len, chunk_len) = (data.len(), chunk_len.max(1));
         let data = Disjoint::new(data);
-        self.for_each(len.div_ceil(chunk_len), |chunk| {
+        self.for_each(len.div_ceil(chunk_len), move |chunk| {
             let start = chunk * chunk_len;
             // SAFETY: each number comes once, and chunks do not overlap.
             job(chunk, unsafe { data.slice(start, chunk_len.min(len - start)) });
@@ -205,11 +213,11 @@ impl ThreadPool {
         }
         let shared = &*self.shared;
         self.post(tasks, job);
-        let elsewhere = tasks - shared.drain(0);
-        while !spin_until(|| shared.finished.0.load(Acquire) == elsewhere) {
+        let settled = self.settled.get().wrapping_add(tasks - shared.drain(0));
+        while !spin_until(|| shared.finished.0.load(Acquire) == settled) {
             thread::yield_now();
         }
-        shared.finished.0.store(0, Relaxed);
+        self.settled.set(settled);
         self.busy.set(false);
         if shared.panicked.load(Relaxed) {
             shared.panicked.store(false, Relaxed);
@@ -220,13 +228,11 @@ impl ThreadPool {
 
     fn post(&self, tasks: usize, job: &Job<'_>) {
         let shared = &*self.shared;
-        // SAFETY: no task is out, so nobody reads the cell. The lifetime may be erased because `fork_join` neither
-        // returns nor unwinds before every task has finished.
-        unsafe { *shared.job.0.get() = std::mem::transmute::<*const Job<'_>, *const Job<'static>>(job) };
         let threads = self.threads().min(tasks);
         let start = |thread: usize| (thread * tasks).div_ceil(threads);
         for (thread, run) in shared.runs[..threads].iter().enumerate().rev() {
-            run.0.fill(start(thread)..start(thread + 1));
+            // SAFETY: the last job has finished, and `fork_join` neither returns nor unwinds before this one has.
+            unsafe { run.0.fill(start(thread)..start(thread + 1), job) };
         }
         fence(SeqCst);
         if shared.sleepers.0.load(Relaxed) > 0 {

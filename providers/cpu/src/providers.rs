@@ -108,18 +108,7 @@ impl CpuOp for PagedAttention {
 impl CpuOp for ReshapeAndCache {
     fn run<S: Simd>(s: S, call: &Call<'_, Cpu>, args: &ReshapeAndCacheArgs<'_>) -> Result<()> {
         let (keys, values) = (call.tensor(args.keys)?.values(), call.tensor(args.values)?.values());
-        let (mut cache, width) = (call.kv_mut(args.cache)?, args.keys.cols());
-        s.enter(
-            #[inline(always)]
-            || {
-                for (&slot, (key, value)) in
-                    args.slot_mapping().iter().zip(keys.chunks(width).zip(values.chunks(width)))
-                {
-                    cache.store(s, slot as usize, key, value);
-                }
-            },
-        );
-        Ok(())
+        call.kv_mut(args.cache)?.store(s, call.device(), args.slot_mapping(), keys, values)
     }
 }
 

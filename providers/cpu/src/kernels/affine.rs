@@ -5,15 +5,12 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::matmul::Microkernel;
+use super::matmul::{Microkernel, PREFETCH};
 use crate::panels::Float;
 use crate::simd::{Halves, LANES, Line, Simd, Tile, prefetch};
 
 /// Activations that share a step size. With 64, one outlier would coarsen too many of its neighbours.
 const RUN: usize = 32;
-
-/// How many lines ahead of its reads a kernel asks for a panel.
-const PREFETCH: usize = 16;
 
 /// A run of activations, each `step` times a signed byte.
 #[derive(Clone, Copy, Pod, Zeroable)]

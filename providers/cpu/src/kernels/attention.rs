@@ -31,7 +31,6 @@ thread_local! {
 }
 
 /// Up to a tile of queries that read the same KV head.
-#[derive(Clone)]
 struct Queries<'a> {
     table: &'a BlockTable,
     kv_head: usize,
@@ -40,6 +39,19 @@ struct Queries<'a> {
     first_position: usize,
     /// Query `n` is head `n % group` of the KV head's group, in token `n / group`.
     numbers: Range<usize>,
+}
+
+/// A tile of queries, and the positions that it sees in one segment.
+struct Part<'a> {
+    tile: &'a Queries<'a>,
+    keys: Range<usize>,
+}
+
+impl Part<'_> {
+    fn block_ids(&self) -> &[u32] {
+        let table = self.tile.table;
+        &table.blocks()[self.keys.start / BLOCK - table.first()..self.keys.end.div_ceil(BLOCK) - table.first()]
+    }
 }
 
 /// The softmax of one query over some of its keys is `head_vectors` vectors of weighted values, not yet divided, and
@@ -84,9 +96,9 @@ pub(crate) fn attend<S: Simd>(
         }
     }
     if work < SERIAL_WORK {
-        tiles.iter().for_each(|tile| attention.whole(tile));
+        tiles.iter().for_each(|tile| attention.whole(tile, None));
     } else if tiles.len() >= TILES_PER_THREAD * cpu.pool().threads() {
-        cpu.pool().for_each(tiles.len(), |tile| attention.whole(&tiles[tile]));
+        cpu.pool().for_each(tiles.len(), |tile| attention.whole(&tiles[tile], tiles.get(tile + 1)));
     } else {
         attention.by_segment(cpu, &tiles)?;
     }
@@ -128,21 +140,23 @@ impl<S: Simd> Attention<'_, S> {
     }
 
     /// The positions that any query of the tile sees, cut into segments.
-    fn segments(&self, tile: &Queries<'_>) -> impl ExactSizeIterator<Item = Range<usize>> + use<S> {
+    fn parts<'t>(&self, tile: &'t Queries<'t>) -> impl ExactSizeIterator<Item = Part<'t>> + use<'t, S> {
         let (start, end) = (self.visible(tile, tile.numbers.start).start, self.visible(tile, tile.numbers.end - 1).end);
-        (start / SEGMENT..end.div_ceil(SEGMENT)).map(move |n| start.max(n * SEGMENT)..end.min((n + 1) * SEGMENT))
+        let part = move |n: usize| Part { tile, keys: start.max(n * SEGMENT)..end.min((n + 1) * SEGMENT) };
+        (start / SEGMENT..end.div_ceil(SEGMENT)).map(part)
     }
 
-    fn whole(&self, tile: &Queries<'_>) {
+    fn whole(&self, tile: &Queries<'_>, next_tile: Option<&Queries<'_>>) {
         let len = tile.numbers.len() * self.partial_len();
         with_scratch(self.workspace_len() + 2 * len, |scratch| {
             let (merged, rest) = scratch.split_at_mut(len);
             let (partials, workspace) = rest.split_at_mut(len);
-            for (index, keys) in self.segments(tile).enumerate() {
+            let mut later = self.parts(tile).skip(1).chain(next_tile.and_then(|tile| self.parts(tile).next()));
+            for (index, part) in self.parts(tile).enumerate() {
                 if index == 0 {
-                    self.segment(tile, keys, true, workspace, merged);
+                    self.segment(&part, later.next().as_ref(), true, workspace, merged);
                 } else {
-                    self.segment(tile, keys, false, workspace, partials);
+                    self.segment(&part, later.next().as_ref(), false, workspace, partials);
                     self.merge(merged, partials);
                 }
             }
@@ -151,19 +165,18 @@ impl<S: Simd> Attention<'_, S> {
     }
 
     fn by_segment(&self, cpu: &Cpu, tiles: &[Queries<'_>]) -> Result<()> {
-        let tasks = tiles.iter().flat_map(|tile| self.segments(tile).map(move |keys| (tile, keys)));
-        let tasks: Vec<_> = tasks.collect();
+        let parts: Vec<_> = tiles.iter().flat_map(|tile| self.parts(tile)).collect();
         let stride = tiles.iter().map(|tile| tile.numbers.len()).max().unwrap_or(1) * self.partial_len();
-        let mut buffer = cpu.floats(tasks.len() * stride * LANES)?;
+        let mut buffer = cpu.floats(parts.len() * stride * LANES)?;
         let mut rest = buffer.values_mut().as_chunks_mut().0;
         cpu.pool().for_each_chunk(rest, stride, |task, partials| {
-            let (tile, keys) = tasks[task].clone();
-            with_scratch(self.workspace_len(), |workspace| self.segment(tile, keys, true, workspace, partials));
+            let (part, next) = (&parts[task], parts.get(task + 1));
+            with_scratch(self.workspace_len(), |workspace| self.segment(part, next, true, workspace, partials));
         });
         for tile in tiles {
-            let (partials, len);
-            (partials, rest) = rest.split_at_mut(self.segments(tile).len() * stride);
-            len = tile.numbers.len() * self.partial_len();
+            let partials;
+            (partials, rest) = rest.split_at_mut(self.parts(tile).len() * stride);
+            let len = tile.numbers.len() * self.partial_len();
             let (merged, later) = partials.split_at_mut(stride);
             later.chunks(stride).for_each(|partials| self.merge(&mut merged[..len], partials));
             self.finish(tile, merged);
@@ -171,16 +184,17 @@ impl<S: Simd> Attention<'_, S> {
         Ok(())
     }
 
-    /// Writes each query's partial softmax over `keys`. `first` says that the workspace lacks the tile's queries.
+    /// Writes each query's partial softmax over `part`. `next` is what this thread will probably be given next, and
+    /// `first` says that the workspace lacks the tile's queries.
     fn segment(
         &self,
-        tile: &Queries<'_>,
-        keys: Range<usize>,
+        part: &Part<'_>,
+        next: Option<&Part<'_>>,
         first: bool,
         workspace: &mut [Lanes],
         partials: &mut [Lanes],
     ) {
-        S::float_tile(tile.numbers.len(), Segment { attention: self, tile, keys, first, workspace, partials });
+        S::float_tile(part.tile.numbers.len(), Segment { attention: self, part, next, first, workspace, partials });
     }
 
     fn merge(&self, merged: &mut [Lanes], partials: &[Lanes]) {
@@ -224,32 +238,43 @@ impl<S: Simd> Attention<'_, S> {
     }
 }
 
-/// One tile of queries against the keys at `keys`, which lie in one segment.
+/// The work on one [`Part`].
 struct Segment<'a, S> {
     attention: &'a Attention<'a, S>,
-    tile: &'a Queries<'a>,
-    keys: Range<usize>,
+    part: &'a Part<'a>,
+    next: Option<&'a Part<'a>>,
     first: bool,
     workspace: &'a mut [Lanes],
     partials: &'a mut [Lanes],
 }
 
-/// The keys and the values of a block.
-type Block<'a> = (&'a [Halves], &'a [Halves]);
+/// One head of a block. Reading its keys prefetches its values, and reading those prefetches `later_keys`, so memory
+/// is kept busy at an even rate across pages that need not be adjacent.
+#[derive(Clone, Copy, Default)]
+struct Block<'a> {
+    keys: &'a [Halves],
+    values: &'a [Halves],
+    later_keys: &'a [Halves],
+}
 
 impl<S: Simd> Tile for Segment<'_, S> {
     #[inline(always)]
     fn run<const ROWS: usize, const COLS: usize>(self) {
-        let Self { attention, tile, keys, first, workspace, partials } = self;
-        let (s, cache, len) = (attention.s, attention.cache, attention.partial_len());
-        let logical = keys.start / BLOCK..keys.end.div_ceil(BLOCK);
-        let mut blocks: [Block<'_>; SEGMENT / BLOCK] = Default::default();
-        let blocks = &mut blocks[..logical.len()];
-        for (block, &id) in blocks.iter_mut().zip(&tile.table.blocks()[logical.start - tile.table.first()..]) {
-            *block = cache.block(tile.kv_head, id as usize);
+        let Self { attention, part, next, first, workspace, partials } = self;
+        let (s, cache, len, Part { tile, keys }) = (attention.s, attention.cache, attention.partial_len(), part);
+        let (mut blocks, ids) = ([Block::default(); SEGMENT / BLOCK], part.block_ids());
+        let blocks = &mut blocks[..ids.len()];
+        for (block, &id) in blocks.iter_mut().zip(ids) {
+            let (keys, values) = cache.block(tile.kv_head, id as usize);
+            *block = Block { keys, values, later_keys: values };
+        }
+        if let Some(next) = next {
+            for (block, &id) in blocks.iter_mut().zip(next.block_ids()) {
+                block.later_keys = cache.block(next.tile.kv_head, id as usize).0;
+            }
         }
         let (queries, scores) = workspace.as_chunks_mut::<ROWS>().0.split_at_mut(cache.head_vectors);
-        let (scores, origin) = (&mut scores[..blocks.len()], logical.start * BLOCK);
+        let (scores, origin) = (&mut scores[..blocks.len()], keys.start / BLOCK * BLOCK);
         s.enter(
             #[inline(always)]
             || {
@@ -302,22 +327,23 @@ fn score<S: Simd, const ROWS: usize, const COLS: usize>(
     for (first, scores) in (0..).step_by(COLS).zip(scores.chunks_mut(COLS)) {
         let (mut keys, mut next) = ([&[][..]; COLS], [std::ptr::null(); COLS]);
         for col in 0..COLS {
-            keys[col] = &blocks[(first + col).min(blocks.len() - 1)].0.as_chunks::<LANES>().0[..queries.len()];
-            // After the last keys come the first values.
-            next[col] = match blocks.get(first + COLS + col) {
-                Some(block) => block.0.as_ptr(),
-                None => blocks[col.min(blocks.len() - 1)].1.as_ptr(),
-            };
+            let block = &blocks[(first + col).min(blocks.len() - 1)];
+            (keys[col], next[col]) = (&block.keys.as_chunks::<LANES>().0[..queries.len()], block.values.as_ptr());
         }
         let mut sums = [[s.splat(0.0); COLS]; ROWS];
         for (vector, queries) in queries.iter().enumerate() {
-            for lane in 0..LANES {
-                let mut features = [s.splat(0.0); COLS];
+            // Two features fill a cache line.
+            for pair in 0..LANES / 2 {
+                let (mut even, mut odd) = ([s.splat(0.0); COLS], [s.splat(0.0); COLS]);
                 for col in 0..COLS {
-                    features[col] = s.load_f16(&keys[col][vector][lane]);
-                    prefetch(next[col].wrapping_add(vector * LANES + lane));
+                    even[col] = s.load_f16(&keys[col][vector][2 * pair]);
+                    prefetch(next[col].wrapping_add(vector * LANES + 2 * pair));
                 }
-                accumulate(s, &mut sums, queries, lane, features);
+                accumulate(s, &mut sums, queries, 2 * pair, even);
+                for col in 0..COLS {
+                    odd[col] = s.load_f16(&keys[col][vector][2 * pair + 1]);
+                }
+                accumulate(s, &mut sums, queries, 2 * pair + 1, odd);
             }
         }
         for (col, scores) in scores.iter_mut().enumerate() {
@@ -335,9 +361,13 @@ fn softmax<S: Simd, const ROWS: usize>(s: S, scores: &mut [[Lanes; ROWS]], row: 
     for (first, scores) in (0..).step_by(BLOCK).zip(scores.iter_mut()) {
         let scores = &mut scores[row];
         if first < seen.start || first + BLOCK > seen.end {
-            for (key, score) in (first..).zip(scores.iter_mut()) {
-                *score = if seen.contains(&key) { *score } else { f32::NEG_INFINITY };
+            let [start, end] = [seen.start, seen.end].map(|key| key.saturating_sub(first).min(BLOCK));
+            let keep = (1u32 << end) - (1 << start.min(end));
+            let mut masked = [0.0; LANES];
+            for lane in 0..LANES {
+                masked[lane] = if keep & 1 << lane != 0 { scores[lane] } else { f32::NEG_INFINITY };
             }
+            *scores = masked;
         }
         largest = s.max(s.load(scores), largest);
     }
@@ -369,19 +399,26 @@ fn weigh<S: Simd, const ROWS: usize, const COLS: usize>(
             *column = (first + col).min(vectors - 1);
         }
         let mut sums = [[s.splat(0.0); COLS]; ROWS];
-        for (index, (weights, &(_, values))) in weights.iter().zip(blocks).enumerate() {
+        for (index, (weights, &Block { values, later_keys, .. })) in weights.iter().zip(blocks).enumerate() {
             assert_eq!(values.len(), BLOCK * vectors);
-            let next = blocks[(index + 2).min(blocks.len() - 1)].1.as_ptr();
-            for token in keys.start.saturating_sub(index * BLOCK)..(keys.end - index * BLOCK).min(BLOCK) {
+            // Slots outside `keys` may hold anything, and a weight of zero would not cancel a NaN.
+            let (start, end) = (keys.start.saturating_sub(index * BLOCK), keys.end - index * BLOCK);
+            let mut token = start;
+            loop {
                 let mut features = [s.splat(0.0); COLS];
                 for col in 0..COLS {
-                    // SAFETY: `token < BLOCK` and `columns[col] < vectors`, within the length just checked.
-                    features[col] = s.load_f16(unsafe { values.get_unchecked(token * vectors + columns[col]) });
+                    let at = token % BLOCK * vectors + columns[col];
+                    // SAFETY: `columns[col] < vectors`, so `at` is within the length just checked.
+                    features[col] = s.load_f16(unsafe { values.get_unchecked(at) });
                     if col % 2 == 0 {
-                        prefetch(next.wrapping_add(token * vectors + columns[col]));
+                        prefetch(later_keys.as_ptr().wrapping_add(at));
                     }
                 }
-                accumulate(s, &mut sums, weights, token, features);
+                accumulate(s, &mut sums, weights, token % BLOCK, features);
+                token += 1;
+                if token >= end.min(BLOCK) {
+                    break;
+                }
             }
         }
         for (partial, sums) in partials.chunks_mut(len).zip(&sums) {

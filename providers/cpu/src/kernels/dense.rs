@@ -1,11 +1,8 @@
 //! f32 activations against f32, f16 or bf16 weights, widened in registers.
 
-use super::matmul::Microkernel;
+use super::matmul::{Microkernel, PREFETCH};
 use crate::panels::Float;
 use crate::simd::{Halves, LANES, Lanes, Line, Simd, Tile, prefetch};
-
-/// How many lines ahead of its reads a kernel asks for a panel.
-const PREFETCH: usize = 16;
 
 pub(super) trait Element: Copy + Sync {
     const FLOAT: Float;
@@ -85,19 +82,25 @@ fn step<S: Simd, E: Element, const ROWS: usize, const COLS: usize>(
     second: bool,
 ) {
     let mut weights = [s.splat(0.0); COLS];
-    for (weight, panel) in weights.iter_mut().zip(panels) {
+    for col in 0..COLS {
         // SAFETY: `multiply` checked that each panel has the lines for all of its inputs.
-        let line = unsafe { panel.get_unchecked(at) };
+        let line = unsafe { panels[col].get_unchecked(at) };
         if !second || E::FLOAT == Float::F32 {
             prefetch(std::ptr::from_ref(line).wrapping_add(PREFETCH));
         }
-        *weight = match E::FLOAT {
+        weights[col] = match E::FLOAT {
             Float::F32 => s.load(bytemuck::must_cast_ref(line)),
             Float::F16 => s.load_f16(&bytemuck::must_cast_ref::<_, [Halves; 2]>(line)[usize::from(second)]),
             Float::Bf16 => s.load_bf16_pair(line, second),
         };
+        // One row has the widest tiles, with no registers to spare for holding every column's weights.
+        if ROWS == 1 {
+            sums[0][col] = s.mul_add(s.splat(x[0][input]), weights[col], sums[0][col]);
+        }
     }
-    accumulate(s, sums, x, input, weights);
+    if ROWS > 1 {
+        accumulate(s, sums, x, input, weights);
+    }
 }
 
 /// `sums[row][col] += x[row][lane] * vectors[col]`: the step of every f32 product.

@@ -8,7 +8,7 @@ use opsel_ops::Result;
 use super::affine::Affine;
 use super::dense::{Bf16, Dense, F16, F32};
 use crate::Cpu;
-use crate::panels::{Float, Format, Panels};
+use crate::panels::{Float, Format, PanelView, Panels};
 use crate::pool::Disjoint;
 use crate::simd::{LANES, Line, Simd, Tile};
 
@@ -16,8 +16,11 @@ use crate::simd::{LANES, Line, Simd, Tile};
 /// much faster than one.
 const STRIP: usize = 4;
 
-/// Tiles of rows in a task: enough to pay for bringing a strip into cache, and few enough to balance the threads.
-const TILES_PER_TASK: usize = 8;
+/// Tiles of rows in a task: enough to pay for bringing a strip into cache, and few enough to stay there.
+const TILES_PER_TASK: usize = 4;
+
+/// How many lines ahead of its reads a kernel asks for a panel.
+pub(super) const PREFETCH: usize = 64;
 
 /// Up to this many activations are packed by the caller alone.
 const SERIAL_PACKING: usize = 1 << 13;
@@ -69,6 +72,48 @@ impl Tile for Height<'_> {
     }
 }
 
+/// How rows are cut into tiles: as few as possible, and then as even as the tier's shapes allow.
+#[derive(Clone, Copy)]
+struct Tiles {
+    rows: usize,
+    height: usize,
+}
+
+impl Tiles {
+    fn count(self) -> usize {
+        self.rows.div_ceil(self.height)
+    }
+
+    fn rows(self, tile: usize) -> Range<usize> {
+        tile * self.height..self.rows.min((tile + 1) * self.height)
+    }
+}
+
+/// How panels are cut into strips: first into equal shares, and each share into interleaved strips.
+#[derive(Clone, Copy)]
+struct Strips {
+    panels: usize,
+    shares: usize,
+    per_share: usize,
+}
+
+impl Strips {
+    fn new(panels: usize, shares: usize, width: usize) -> Self {
+        let shares = shares.min(panels);
+        Self { panels, shares, per_share: panels.div_ceil(shares).div_ceil(width) }
+    }
+
+    fn count(self) -> usize {
+        self.shares * self.per_share
+    }
+
+    /// The strip holds every `per_share`th panel of this range.
+    fn span(self, strip: usize) -> Range<usize> {
+        let share = strip / self.per_share;
+        share * self.panels / self.shares + strip % self.per_share..(share + 1) * self.panels / self.shares
+    }
+}
+
 fn run<S: Simd, K: Microkernel<S>>(
     s: S,
     kernel: K,
@@ -77,19 +122,22 @@ fn run<S: Simd, K: Microkernel<S>>(
     weight: &Panels,
     out: &mut [f32],
 ) -> Result<()> {
+    let height_for = |rows| {
+        let mut height = 0;
+        K::shape(rows, Height(&mut height));
+        height
+    };
     let inputs = weight.shape.cols();
     let (rows, runs) = (x.len() / inputs, inputs.div_ceil(K::RUN));
-    let tiles = rows.div_ceil(K::ROWS);
-    let tile_rows = |tile: usize| tile * K::ROWS..rows.min((tile + 1) * K::ROWS);
-    let mut last_height = 0;
-    K::shape(tile_rows(tiles - 1).len(), Height(&mut last_height));
+    let tiles = Tiles { rows, height: height_for(rows.div_ceil(rows.div_ceil(K::ROWS))) };
 
     // A tile is `[runs, height]`, so its rows lie at fixed offsets and never compete for a cache set.
-    let items = ((tiles - 1) * K::ROWS + last_height) * runs;
+    let last = tiles.rows(tiles.count() - 1);
+    let (items, tile_len) = ((last.start + height_for(last.len())) * runs, tiles.height * runs);
     let mut scratch = cpu.floats(items * size_of::<K::Packed>() / size_of::<f32>())?;
     let packed: &mut [K::Packed] = bytemuck::cast_slice_mut(scratch.values_mut());
-    let pack = |tile: usize, out: &mut [K::Packed]| {
-        let (rows, height) = (tile_rows(tile), out.len() / runs);
+    let pack = move |tile: usize, out: &mut [K::Packed]| {
+        let (rows, height) = (tiles.rows(tile), out.len() / runs);
         if rows.len() < height {
             out.fill(K::Packed::zeroed());
         }
@@ -103,60 +151,74 @@ fn run<S: Simd, K: Microkernel<S>>(
         );
     };
     if x.len() <= SERIAL_PACKING {
-        packed.chunks_mut(K::ROWS * runs).enumerate().for_each(|(tile, out)| pack(tile, out));
+        packed.chunks_mut(tile_len).enumerate().for_each(|(tile, out)| pack(tile, out));
     } else {
-        cpu.pool().for_each_chunk(packed, K::ROWS * runs, pack);
+        cpu.pool().for_each_chunk(packed, tile_len, pack);
     }
 
-    let (packed, out, strips) = (&*packed, Disjoint::new(out), weight.count().div_ceil(STRIP));
-    cpu.pool().for_each(strips * tiles.div_ceil(TILES_PER_TASK), move |task| {
-        let (strip, first_tile) = (task % strips, task / strips * TILES_PER_TASK);
-        for tile in first_tile..tiles.min(first_tile + TILES_PER_TASK) {
-            let (x, rows) = (&packed[tile * K::ROWS * runs..], tile_rows(tile));
-            K::shape(rows.len(), Product { s, kernel, x, runs, rows, weight, strip, strips, out: &out });
+    let blocks = tiles.count().div_ceil(TILES_PER_TASK);
+    let strips = match rows {
+        // Bound by memory: each thread gets the same number of bytes, as several streams.
+        ..=4 => Strips::new(weight.count(), cpu.pool().threads(), STRIP),
+        // Bound by arithmetic, with few tasks: small ones balance better.
+        _ if blocks == 1 => Strips::new(weight.count(), 1, STRIP / 2),
+        _ => Strips::new(weight.count(), 1, STRIP),
+    };
+    // The closure owns all that it needs: each reference to the caller's stack would cost a worker a cache miss.
+    let (packed, weight, out) = (&*packed, weight.view(), Disjoint::new(out));
+    cpu.pool().for_each(strips.count() * blocks, move |task| {
+        let (span, block) = (strips.span(task % strips.count()), task / strips.count());
+        for tile in block * tiles.count() / blocks..(block + 1) * tiles.count() / blocks {
+            let (x, rows, span) = (&packed[tile * tile_len..], tiles.rows(tile), span.clone());
+            let stride = strips.per_share;
+            K::shape(rows.len(), Product { s, kernel, x, runs, rows, weight, span, stride, out: &out });
         }
     });
     Ok(())
 }
 
-/// One tile of rows against one strip of panels. No two of them share an output.
+/// One tile of rows against every `stride`th panel of `span`. No two products share an output.
 struct Product<'a, S: Simd, K: Microkernel<S>> {
     s: S,
     kernel: K,
     x: &'a [K::Packed],
     runs: usize,
     rows: Range<usize>,
-    weight: &'a Panels,
-    strip: usize,
-    strips: usize,
+    weight: PanelView<'a>,
+    span: Range<usize>,
+    stride: usize,
     out: &'a Disjoint<'a, f32>,
 }
 
 impl<S: Simd, K: Microkernel<S>> Tile for Product<'_, S, K> {
     #[inline(always)]
     fn run<const ROWS: usize, const COLS: usize>(self) {
-        let Self { s, kernel, x, runs, rows, weight, strip, strips, out } = self;
-        let (x, outputs) = (&x.as_chunks::<ROWS>().0[..runs], weight.shape.rows());
+        let Self { s, kernel, x, runs, rows, weight, span, stride, out } = self;
+        let (x, outputs) = (&x.as_chunks::<ROWS>().0[..runs], weight.outputs);
         s.enter(
             #[inline(always)]
             move || {
-                for first in (strip..weight.count()).step_by(COLS * strips) {
-                    // Past the last panel, the first is multiplied again and the result dropped.
+                let mut first = span.start;
+                while first < span.end {
+                    // Past the end of the span, the first panel is multiplied again and the result dropped.
                     let mut panels = [weight.panel(first); COLS];
-                    for (panel, index) in panels.iter_mut().zip((first..weight.count()).step_by(strips)) {
-                        *panel = weight.panel(index);
+                    for (col, panel) in panels.iter_mut().enumerate().skip(1) {
+                        if first + col * stride < span.end {
+                            *panel = weight.panel(first + col * stride);
+                        }
                     }
                     let sums = kernel.multiply(s, x, panels);
-                    for (sums, row) in sums.iter().zip(rows.clone()) {
-                        for (col, &sum) in sums.iter().enumerate() {
-                            let output = (first + col * strips) * LANES;
-                            if output < outputs {
-                                // SAFETY: these rows and this strip belong to this product alone.
-                                let out = unsafe { out.slice(row * outputs + output, LANES.min(outputs - output)) };
-                                s.store_some(sum, out);
+                    for col in 0..COLS {
+                        if first + col * stride < span.end {
+                            let output = (first + col * stride) * LANES;
+                            let len = LANES.min(outputs - output);
+                            for (sums, row) in sums.iter().zip(rows.clone()) {
+                                // SAFETY: these rows of this panel belong to this product alone.
+                                s.store_some(sums[col], unsafe { out.slice(row * outputs + output, len) });
                             }
                         }
                     }
+                    first += COLS * stride;
                 }
             },
         );

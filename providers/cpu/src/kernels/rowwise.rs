@@ -17,7 +17,7 @@ pub(crate) fn for_each_row<S: Simd>(
     kernel: impl Fn(usize, &mut [f32]) + Sync,
 ) {
     let rows = TASK.div_ceil(cols);
-    pool.for_each_chunk(out, rows * cols, |task, out| {
+    pool.for_each_chunk(out, rows * cols, move |task, out| {
         s.enter(
             #[inline(always)]
             || {

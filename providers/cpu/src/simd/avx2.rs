@@ -34,6 +34,15 @@ fn reload(line: &Line, half: usize) -> __m256i {
     unsafe { line.0.as_ptr().cast::<__m256i>().add(half & 1).read_volatile() }
 }
 
+/// Makes the compiler finish a sum here. Left alone, it regroups integer sums into more registers than there are.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn settled(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nostack, readonly, preserves_flags)) };
+    sum
+}
+
 impl Simd for Avx2 {
     const FLOAT_ROWS: usize = 6;
     const INT_ROWS: usize = 4;
@@ -149,13 +158,11 @@ impl Simd for Avx2 {
         fn dot<const BITS>(sum: Ints, weights: Ints, x: u32) -> Ints {
             let x = _mm256_set1_epi32(x.cast_signed());
             both!(h => if BITS == 4 {
-                // The saturating add never saturates. Unlike the plain one it is not associative, which keeps the
-                // compiler from regrouping the sums into more registers than there are.
-                _mm256_adds_epi16(sum[h], _mm256_maddubs_epi16(weights[h], x))
+                settled(_mm256_add_epi16(sum[h], _mm256_maddubs_epi16(weights[h], x)))
             } else {
                 // With the weight's sign moved to `x`, a pair of products is at most 2 × 128 × 127 and fits an i16.
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights[h]), _mm256_sign_epi8(x, weights[h]));
-                _mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+                settled(_mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
             })
         }
         fn dot_to_f32<const BITS>(sum: Ints) -> Floats {

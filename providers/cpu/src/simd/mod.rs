@@ -151,20 +151,45 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 /// 1.5 · 2²³: a sum with it has no bits left for a fraction.
 const ROUNDER: f32 = 12_582_912.0;
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Asks for the line at `address`, which need not be valid, in the second-level cache: it can wait for many more lines
+/// at once than the first.
 #[inline(always)]
 pub(crate) fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: a prefetch never faults and changes no state.
     unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
+}
+
+/// Transposes 4 × 4 words, with instructions that every CPU of the target has.
+#[inline(always)]
+pub(crate) fn transpose_words(rows: [[u8; 16]; 4]) -> [[u32; 4]; 4] {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE2 is part of x86-64.
+    unsafe {
+        use std::arch::x86_64::*;
+        let [a, b, c, d]: [__m128i; 4] = bytemuck::must_cast(rows);
+        let (ab, cd) = (_mm_unpacklo_epi32(a, b), _mm_unpacklo_epi32(c, d));
+        let (ab_high, cd_high) = (_mm_unpackhi_epi32(a, b), _mm_unpackhi_epi32(c, d));
+        bytemuck::must_cast([
+            _mm_unpacklo_epi64(ab, cd),
+            _mm_unpackhi_epi64(ab, cd),
+            _mm_unpacklo_epi64(ab_high, cd_high),
+            _mm_unpackhi_epi64(ab_high, cd_high),
+        ])
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    {
+        let rows: [[u32; 4]; 4] = bytemuck::must_cast(rows);
+        std::array::from_fn(|col| rows.map(|row| row[col]))
+    }
 }
 
 /// Defines methods of [`Simd`] whose bodies use the instructions of the tier.
