@@ -1,0 +1,91 @@
+//! What the machine can do: the rate of reads from memory, and of f32 multiply-adds, where an "elem" is a FLOP.
+
+use std::hint::black_box;
+
+use criterion::{Criterion, SamplingMode, Throughput};
+use memmap2::MmapMut;
+
+use crate::inputs::WORKING_SET;
+
+/// A core reads faster from several streams than from one.
+const STREAMS: usize = 4;
+/// Independent sums: twelve 256-bit registers, which covers the latency of every multiply-add unit.
+const SUMS: usize = 96;
+const ROUNDS: usize = 4_000_000;
+
+/// Runs `kernel`, which must be inlined, with the widest vectors that pay on this CPU.
+fn vectorised(kernel: impl FnOnce()) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        #[target_feature(enable = "avx2,fma")]
+        fn compiled(kernel: impl FnOnce()) {
+            kernel();
+        }
+        // SAFETY: the CPU has both features.
+        return unsafe { compiled(kernel) };
+    }
+    kernel();
+}
+
+#[inline(always)]
+fn read(bytes: &[u8]) {
+    let lines = bytes.as_chunks::<64>().0;
+    // An odd length keeps the streams in different cache sets.
+    let len = (lines.len() / STREAMS - 64) | 37;
+    let mut folded = [0u8; 64];
+    for at in 0..len {
+        for stream in 0..STREAMS {
+            for (folded, byte) in folded.iter_mut().zip(&lines[stream * len + at]) {
+                *folded ^= byte;
+            }
+        }
+    }
+    black_box(folded);
+}
+
+#[inline(always)]
+fn multiply_add() {
+    let (mut sums, half) = (black_box([1.0f32; SUMS]), black_box(0.5));
+    for _ in 0..ROUNDS {
+        for sum in &mut sums {
+            *sum = sum.mul_add(half, half);
+        }
+    }
+    black_box(sums);
+}
+
+fn on_each(threads: usize, work: impl Fn(usize) + Sync) {
+    std::thread::scope(|scope| {
+        let work = &work;
+        (1..threads).for_each(|thread| drop(scope.spawn(move || work(thread))));
+        work(0);
+    });
+}
+
+fn filled_memory(len: usize) -> MmapMut {
+    let mut memory = MmapMut::map_anon(len).unwrap();
+    #[cfg(target_os = "linux")]
+    let _ = memory.advise(memmap2::Advice::HugePage);
+    memory.fill(0x3c);
+    memory
+}
+
+pub fn bench(criterion: &mut Criterion, threads: usize) {
+    let mut group = criterion.benchmark_group("ceiling");
+    group.sampling_mode(SamplingMode::Flat);
+    let (share, mut memory) = (WORKING_SET / threads / 64 * 64, None);
+    group.throughput(Throughput::BytesDecimal((share * threads) as u64)).bench_function("read", |b| {
+        let memory = &*memory.get_or_insert_with(|| filled_memory(share * threads));
+        let work = |thread| {
+            vectorised(
+                #[inline(always)]
+                || read(&memory[thread * share..][..share]),
+            );
+        };
+        b.iter(|| on_each(threads, work));
+    });
+    let flops = (2 * SUMS * ROUNDS * threads) as u64;
+    group.throughput(Throughput::Elements(flops)).bench_function("multiply-add", |b| {
+        b.iter(|| on_each(threads, |_| vectorised(multiply_add)));
+    });
+}
