@@ -26,7 +26,7 @@
 //!     }
 //! }
 //!
-//! opsel_ops::register_provider!(Add, RowByRow);
+//! opsel_ops::register_provider!(RowByRow: Add);
 //!
 //! let context = Context::open(&ContextOptions::new("cpu"))?;
 //! let x = context.upload(&HostTensor::from_f32(Shape::new(2, 1), vec![1.0, 2.0])?)?;
