@@ -9,7 +9,7 @@ const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures");
 fn opsel(arguments: &str) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_opsel"));
     // The binary must find MLX without the library paths that cargo sets for a test.
-    command.env_remove("LD_LIBRARY_PATH").env_remove("DYLD_FALLBACK_LIBRARY_PATH").env("MLX_ENABLE_TF32", "0");
+    command.env_remove("LD_LIBRARY_PATH").env_remove("DYLD_FALLBACK_LIBRARY_PATH");
     command.current_dir(FIXTURES).args(arguments.split_whitespace()).output().unwrap()
 }
 

@@ -14,7 +14,7 @@ use crate::mlx::{self, Array, Stream};
 use crate::weight::{Weight, Weights};
 
 /// MLX keeps freed buffers for reuse by size. Those that grow with a sequence are never reused, so they are given
-/// back this often.
+/// back this often, and after each chunk in the middle of a prompt.
 const STEPS_BETWEEN_TRIMS: u64 = 256;
 
 /// `metal` with `GPU`, and otherwise `mlx-cpu`.
@@ -53,7 +53,7 @@ impl<const GPU: bool> Mlx<GPU> {
     fn evaluate(&self, outputs: &[&Array]) -> Result<()> {
         let caches = self.written.take();
         let arrays: Vec<_> = caches.iter().flat_map(|cache| cache.arrays()).collect();
-        mlx::eval(outputs.iter().copied().chain(&arrays))?;
+        self.stream.eval(outputs.iter().copied().chain(&arrays))?;
         let copies = caches.iter().filter(|cache| cache.has_moved()).count();
         self.counters.kv_copies.update(|total| total + copies as u64);
         Ok(())
@@ -139,12 +139,12 @@ impl<const GPU: bool> Device for Mlx<GPU> {
     fn finish_step(&self, outputs: &[&Array]) -> Result<()> {
         self.evaluate(outputs)?;
         self.counters.evaluations.update(|count| count + 1);
-        if self.counters.evaluations.get().is_multiple_of(STEPS_BETWEEN_TRIMS) { mlx::clear_cache() } else { Ok(()) }
+        let trim = outputs.is_empty() || self.counters.evaluations.get().is_multiple_of(STEPS_BETWEEN_TRIMS);
+        if trim { mlx::clear_cache() } else { Ok(()) }
     }
 
     fn sync(&self) -> Result<()> {
-        self.evaluate(&[])?;
-        self.stream.synchronize()
+        self.evaluate(&[])
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
@@ -156,11 +156,6 @@ impl<const GPU: bool> Device for Mlx<GPU> {
             ("kv_copies", kv_copies.get()),
             ("peak_array_bytes", mlx::peak_memory()),
         ]
-    }
-
-    fn close(&self) -> Result<()> {
-        self.written.take();
-        self.stream.synchronize()
     }
 }
 

@@ -5,33 +5,14 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
-use std::ops::Range;
 
 use opsel_ops::{DType, KvBlock, KvLayout, Result};
 
-use crate::mlx::{Array, Stream};
+use crate::mlx::{Array, Selection, Stream};
 
 const SLOT_AXIS: c_int = 1;
 /// The arrays start with this many slots, however large the pool, and then grow by at least half.
 const FIRST_SLOTS: usize = 256;
-
-/// Some entries of an axis.
-#[derive(Debug, PartialEq)]
-pub(crate) enum Selection<T = Array> {
-    /// Read as a view.
-    Run(Range<usize>),
-    /// Read as a copy.
-    Indices(T),
-}
-
-impl Selection {
-    pub fn read(&self, stream: &Stream, array: &Array, axis: c_int) -> Result<Array> {
-        match self {
-            Self::Run(run) => stream.slice(array, axis, run.clone()),
-            Self::Indices(indices) => stream.take(array, axis, indices),
-        }
-    }
-}
 
 pub(crate) struct Cache {
     layout: KvLayout,

@@ -5,7 +5,7 @@ use std::rc::{Rc, Weak};
 
 use opsel_ops::{DType, Decline, Error, HostTensor, HostWeight, Result, WeightRole};
 
-use crate::mlx::{self, Affine, Array, Stream};
+use crate::mlx::{Affine, Array, Stream};
 
 const UNKNOWN_FORMAT: &str = "the weight is neither dense nor affine";
 
@@ -59,7 +59,7 @@ fn copy(source: &HostWeight, is_vector: bool, stream: &Stream, dtype: DType) -> 
         }
         // Converted now, so that the model is never in memory in both types.
         let converted = stream.astype(&array, dtype)?;
-        mlx::eval([&converted]).map(|()| converted)
+        stream.eval([&converted]).map(|()| converted)
     };
     let form = match source {
         HostWeight::Dense(tensor) => Some(Form::Dense(part(tensor)?)),

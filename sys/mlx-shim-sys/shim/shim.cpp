@@ -7,6 +7,7 @@
 #include <mlx/memory.h>
 #include <mlx/ops.h>
 #include <mlx/transforms.h>
+#include <mlx/utils.h>
 #include <mlx/version.h>
 
 #include <cstdio>
@@ -134,6 +135,8 @@ int mxs_clear_cache() noexcept { return succeeds(mx::clear_cache); }
 mxs_stream* mxs_stream_open(int gpu) noexcept {
   return guard([&] {
     mx::Stream s = mx::default_stream(gpu ? mx::Device::gpu : mx::Device::cpu);
+    // Newer GPUs would otherwise multiply f32 matrices with a shorter mantissa.
+    mx::config::update("MLX_ENABLE_TF32", 0);
     const auto& info = mx::device_info(s.device);
     if (auto limit = info.find("max_recommended_working_set_size"); limit != info.end()) {
       // macOS may otherwise page a large model's weights out between steps. A refusal costs only speed.
@@ -150,10 +153,6 @@ mxs_stream* mxs_stream_open(int gpu) noexcept {
 }
 
 void mxs_stream_free(mxs_stream* s) noexcept { delete s; }
-
-int mxs_synchronize(const mxs_stream* s) noexcept {
-  return succeeds([&] { mx::synchronize(s->value); });
-}
 
 mxs_array* mxs_array_new(const void* data, mxs_size size, const int* shape, int rank, mxs_dtype dtype) noexcept {
   return new_handle([&] {
@@ -175,8 +174,15 @@ const void* mxs_array_buffer(const mxs_array* a) noexcept {
   return a->value.data_shared_ptr() ? a->value.buffer().ptr() : nullptr;
 }
 
-int mxs_eval(const mxs_array* const* arrays, int count) noexcept {
-  return succeeds([&] { mx::eval(to_arrays(arrays, count)); });
+int mxs_eval(const mxs_stream* s, const mxs_array* const* arrays, int count) noexcept {
+  return succeeds([&] {
+    // `eval` alone can return while Metal's command buffers still hold their inputs, and a cache that is held is
+    // copied by the next write. Queued behind the work, the wait for them costs no second round trip.
+    Arrays outputs = to_arrays(arrays, count);
+    mx::async_eval(outputs);
+    mx::synchronize(s->value);
+    mx::eval(outputs);
+  });
 }
 
 int mxs_read(const mxs_stream* s, const mxs_array* a, void* out, mxs_size size) noexcept {

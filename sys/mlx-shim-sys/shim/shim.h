@@ -46,10 +46,10 @@ mxs_size mxs_peak_memory(void) MXS_NOEXCEPT;
 // Returns the buffers that MLX keeps for reuse to the system.
 int mxs_clear_cache(void) MXS_NOEXCEPT;
 
-// This thread's stream on the GPU, or else on the CPU.
+// This thread's stream on the GPU, or else on the CPU. For the whole process, it turns TF32 off and lets the GPU's
+// recommended working set stay resident.
 mxs_stream* mxs_stream_open(int gpu) MXS_NOEXCEPT;
 void mxs_stream_free(mxs_stream* s) MXS_NOEXCEPT;
-int mxs_synchronize(const mxs_stream* s) MXS_NOEXCEPT;
 
 // Copies `size` bytes, of any alignment, into a new row-major array of just that size.
 mxs_array* mxs_array_new(const void* data, mxs_size size, const int* shape, int rank, mxs_dtype dtype) MXS_NOEXCEPT;
@@ -58,7 +58,8 @@ void mxs_array_free(mxs_array* a) MXS_NOEXCEPT;
 int mxs_array_is(const mxs_array* a, mxs_dtype dtype) MXS_NOEXCEPT;
 // Identifies the buffer of an evaluated array. It is null for one that has none yet.
 const void* mxs_array_buffer(const mxs_array* a) MXS_NOEXCEPT;
-int mxs_eval(const mxs_array* const* arrays, int count) MXS_NOEXCEPT;
+// Computes arrays of the stream, as one graph, and waits until the stream is idle.
+int mxs_eval(const mxs_stream* s, const mxs_array* const* arrays, int count) MXS_NOEXCEPT;
 // Evaluates an array of just `size` bytes, and copies it out in row-major order.
 int mxs_read(const mxs_stream* s, const mxs_array* a, void* out, mxs_size size) MXS_NOEXCEPT;
 

@@ -12,7 +12,7 @@ use std::rc::Rc;
 use mlx_shim_sys as sys;
 use opsel_ops::{DType, Error, Result};
 
-pub(crate) use self::ops::{Affine, Mask};
+pub(crate) use self::ops::{Affine, Mask, Selection};
 
 /// The versions of MLX that the shim was compiled with, and that is loaded.
 pub(crate) fn versions() -> Result<(String, String)> {
@@ -36,14 +36,6 @@ pub(crate) fn peak_memory() -> u64 {
 pub(crate) fn clear_cache() -> Result<()> {
     // SAFETY: it has no precondition.
     check(unsafe { sys::mxs_clear_cache() })
-}
-
-/// Computes `arrays`, as one graph, and waits for them.
-pub(crate) fn eval<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
-    let arrays: Vec<_> = arrays.into_iter().map(Array::raw).collect();
-    let count = int(arrays.len())?;
-    // SAFETY: `arrays` holds `count` live handles.
-    check(unsafe { sys::mxs_eval(arrays.as_ptr(), count) })
 }
 
 /// A lazy, immutable array. A clone is the same handle.
@@ -121,10 +113,11 @@ impl Stream {
         NonNull::new(unsafe { sys::mxs_stream_open(gpu.into()) }).map(Self).ok_or_else(last_error)
     }
 
-    /// Waits for all that is being computed.
-    pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: the handle is live.
-        check(unsafe { sys::mxs_synchronize(self.raw()) })
+    /// Computes `arrays`, as one graph, and waits until the stream is idle.
+    pub fn eval<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
+        let arrays: Vec<_> = arrays.into_iter().map(Array::raw).collect();
+        // SAFETY: the handles are live, and `arrays` goes with its length.
+        check(unsafe { sys::mxs_eval(self.raw(), arrays.as_ptr(), int(arrays.len())?) })
     }
 
     /// Computes `array` and copies it to `out`, which must have its size.

@@ -26,6 +26,24 @@ impl Affine {
     }
 }
 
+/// Some entries of an axis.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Selection<T = Array> {
+    /// Read as a view.
+    Run(Range<usize>),
+    /// Read as a copy.
+    Indices(T),
+}
+
+impl Selection {
+    pub fn read(&self, stream: &Stream, array: &Array, axis: c_int) -> Result<Array> {
+        match self {
+            Self::Run(run) => stream.slice(array, axis, run.clone()),
+            Self::Indices(indices) => stream.take(array, axis, indices),
+        }
+    }
+}
+
 /// Which keys each query sees.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Mask<T = Array> {

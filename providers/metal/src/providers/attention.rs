@@ -13,8 +13,8 @@ use opsel_ops::{
 use super::visibility::Visibility;
 use super::{NAME, OnMlx, select, upload_ids};
 use crate::device::Mlx;
-use crate::kv::{Cache, Selection};
-use crate::mlx::{Array, Mask};
+use crate::kv::Cache;
+use crate::mlx::{Array, Mask, Selection};
 
 impl<const GPU: bool> Provider<ReshapeAndCache> for OnMlx<GPU> {
     type Device = Mlx<GPU>;

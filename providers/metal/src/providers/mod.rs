@@ -12,8 +12,7 @@ use opsel_ops::{
 };
 
 use crate::device::Mlx;
-use crate::kv::Selection;
-use crate::mlx::Array;
+use crate::mlx::{Array, Selection};
 
 const NAME: &str = "mlx";
 

@@ -5,8 +5,7 @@ use std::ops::Range;
 use opsel_ops::BlockTable;
 
 use super::is_run;
-use crate::kv::Selection;
-use crate::mlx::Mask;
+use crate::mlx::{Mask, Selection};
 
 /// The slots that a sequence's queries read, and which of them each one sees.
 #[derive(Debug, PartialEq)]
