@@ -22,6 +22,12 @@ pub trait Op: 'static {
     /// The contract as plain code. It serves the `reference` device, fallbacks, and the checks of every provider.
     fn reference(args: &Self::Args<'_>, host: &mut Host<'_>) -> Result<<Self::Output as Output>::Host>;
 
+    /// The reference on inputs rounded in a way that the op's contract allows the reduced class, if there is one.
+    /// A result of that class passes when it is within tolerance of either.
+    fn rounded_reference(_args: &Self::Args<'_>, _host: &mut Host<'_>) -> Result<Option<HostTensor>> {
+        Ok(None)
+    }
+
     /// How far a provider may be from the reference on this call.
     fn tolerance(args: &Self::Args<'_>) -> Tolerance;
 

@@ -4,6 +4,7 @@ mod gate;
 mod goldens;
 mod matrix;
 mod reports;
+mod rounding;
 mod selection;
 
 use std::path::Path;

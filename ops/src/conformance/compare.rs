@@ -76,6 +76,7 @@ fn largest_magnitude(row: &[f32]) -> f32 {
 /// The reference's result for one call. Its cache writes are in the shadow that it ran with.
 pub(crate) struct Expected {
     output: Option<HostTensor>,
+    rounded_output: Option<HostTensor>,
     no_error: Deviation,
 }
 
@@ -85,26 +86,33 @@ impl Expected {
         let mut host = Host::new(context, Access::Check(shadow));
         let output = O::Output::host_tensor(O::reference(args, &mut host)?);
         let (tolerance, precision) = (O::tolerance(args), host.precision);
+        let rounded_output = if precision == Precision::Full { None } else { O::rounded_reference(args, &mut host)? };
         let (limit, tolerance) = (tolerance.limit(precision), tolerance.name());
         let no_error =
             Deviation { error: 0.0, limit, tolerance, precision, place: String::new(), expected: 0.0, found: 0.0 };
-        Ok(Self { output, no_error })
+        Ok(Self { output, rounded_output, no_error })
     }
 
     /// Compares the output, and the whole of each cache that the reference wrote to: a stray write can land anywhere.
     pub(crate) fn compare(&self, context: &Context, output: Option<&Tensor>, shadow: &ShadowKv) -> Result<Deviation> {
         let mut worst = self.no_error.clone();
-        if let (Some(expected), Some(output)) = (&self.output, output) {
+        if let Some(output) = output {
             let found = context.download_uncounted(output)?;
-            let cols = expected.shape().cols();
-            for (row, (wanted, found)) in expected.floats().chunks(cols).zip(found.floats().chunks(cols)).enumerate() {
-                let scale = if expected.dtype().is_float() { largest_magnitude(wanted) } else { 1.0 };
-                worst.take_worst_of_row(wanted, found, scale, |col| format!("element [{row}, {col}]"));
-            }
+            let deviations = self.output.iter().chain(&self.rounded_output).map(|it| self.deviation(it, &found));
+            worst = deviations.min_by(|a, b| a.error.total_cmp(&b.error)).unwrap_or(worst);
         }
         let written: BTreeMap<_, _> = shadow.journal.iter().map(|write| (write.cache.0.id, &write.cache)).collect();
         written.values().try_for_each(|cache| compare_cache(context, cache, shadow, &mut worst))?;
         Ok(worst)
+    }
+
+    fn deviation(&self, expected: &HostTensor, found: &HostTensor) -> Deviation {
+        let (mut worst, cols) = (self.no_error.clone(), expected.shape().cols());
+        for (row, (wanted, found)) in expected.floats().chunks(cols).zip(found.floats().chunks(cols)).enumerate() {
+            let scale = if expected.dtype().is_float() { largest_magnitude(wanted) } else { 1.0 };
+            worst.take_worst_of_row(wanted, found, scale, |col| format!("element [{row}, {col}]"));
+        }
+        worst
     }
 }
 

@@ -1,8 +1,11 @@
 use super::dot;
 use crate::conformance::{Case, Tolerance, Trial, WeightFormat};
-use crate::{Error, Host, HostTensor, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole};
+use crate::{Error, Host, HostTensor, HostWeight, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole};
 
-/// `x · weightᵀ`, with the weight in any [`HostWeight`](crate::HostWeight) format.
+/// `x · weightᵀ`, with the weight in any [`HostWeight`] format.
+///
+/// With a quantised weight, a provider of the reduced class may first round `x` to 8 bits: in each group of 32
+/// features, to the nearest multiple of the group's largest magnitude over 127.
 pub struct Matmul;
 
 /// The arguments of [`Matmul`].
@@ -37,17 +40,19 @@ impl Op for Matmul {
     }
 
     fn reference(args: &MatmulArgs<'_>, host: &mut Host<'_>) -> Result<HostTensor> {
-        let (x, weight) = (host.tensor(args.x)?, host.weight(args.weight));
-        let (x, outputs, inputs) = (x.floats(), weight.shape().rows(), weight.shape().cols());
-        let mut out = vec![0.0; args.x.rows() * outputs];
-        let mut weight_row = vec![0.0; inputs];
-        for output in 0..outputs {
-            weight.read_row(output, &mut weight_row);
-            for (token, x) in x.chunks(inputs).enumerate() {
-                out[token * outputs + output] = dot(x, &weight_row) as f32;
-            }
+        product(&host.tensor(args.x)?.floats(), host.weight(args.weight))
+    }
+
+    /// One outlier in a group coarsens the other 31, and real models have such features. The error that this is allowed
+    /// to cause can pass any limit that would still catch a fault, so the check rounds too.
+    fn rounded_reference(args: &MatmulArgs<'_>, host: &mut Host<'_>) -> Result<Option<HostTensor>> {
+        let weight @ HostWeight::Affine(_) = host.weight(args.weight) else { return Ok(None) };
+        let mut x = host.tensor(args.x)?.floats().into_owned();
+        for group in x.chunks_mut(32) {
+            let step = group.iter().fold(f32::MIN_POSITIVE, |largest, value| value.abs().max(largest)) / 127.0;
+            group.iter_mut().for_each(|value| *value = (*value / step).round_ties_even() * step);
         }
-        HostTensor::from_f32(Shape::new(args.x.rows(), outputs), out)
+        product(&x, weight).map(Some)
     }
 
     fn tolerance(_: &MatmulArgs<'_>) -> Tolerance {
@@ -91,6 +96,19 @@ impl Op for Matmul {
         }
         cases
     }
+}
+
+fn product(x: &[f32], weight: &HostWeight) -> Result<HostTensor> {
+    let (outputs, inputs) = (weight.shape().rows(), weight.shape().cols());
+    let shape = Shape::new(x.len() / inputs, outputs);
+    let (mut out, mut weight_row) = (vec![0.0; shape.elements()], vec![0.0; inputs]);
+    for output in 0..outputs {
+        weight.read_row(output, &mut weight_row);
+        for (token, x) in x.chunks(inputs).enumerate() {
+            out[token * outputs + output] = dot(x, &weight_row) as f32;
+        }
+    }
+    HostTensor::from_f32(shape, out)
 }
 
 fn check(trial: &mut Trial<'_>, weight: &Weight, tokens: usize) -> Result<()> {

@@ -113,7 +113,9 @@ pub fn bootstrap(
         Some(goldens) => greedy(goldens.prompts_for(checkpoint)?.iter().map(|golden| golden.prompt_ids.clone())),
         None if checkpoint.tokenizer()?.is_some() => greedy(prompts::for_checkpoint(checkpoint)?),
         None => {
-            return Err(Error::input("a checkpoint with no tokenizer takes its prompts from goldens: write them first"));
+            return Err(Error::input(
+                "a checkpoint with no tokenizer takes its prompts from goldens: write them first",
+            ));
         }
     };
     std::fs::create_dir_all(folder).map_err(|error| error_in(folder, error))?;
