@@ -18,6 +18,7 @@ jobs:
       matrix:
         include:
           - { lane: lint, os: ubuntu-24.04 }
+          - { lane: workflow, os: ubuntu-24.04 }
           - { lane: cpu, os: ubuntu-24.04 }
           - { lane: cpu, os: ubuntu-24.04-arm }
           - { lane: arm, os: ubuntu-24.04 }

@@ -13,8 +13,8 @@ use crate::kv::KvState;
 use crate::registry::{self, DeviceEntry, ProviderEntry};
 use crate::stats::SiteCounts;
 use crate::{
-    DType, DeviceInfo, DeviceOptions, Error, ErrorKind, HostTensor, HostWeight, KvBlock, KvCache, KvLayout, Observer,
-    Op, Precision, REFERENCE_DEVICE, Result, Site, Stats, Tensor, TensorSpec, Weight, WeightRole,
+    DType, DeviceInfo, DeviceOptions, Error, ErrorKind, HOST_PROVIDER, HostTensor, HostWeight, KvBlock, KvCache,
+    KvLayout, Observer, Op, Precision, REFERENCE_DEVICE, Result, Site, Stats, Tensor, TensorSpec, Weight, WeightRole,
 };
 
 pub(crate) type ContextId = u64;
@@ -61,6 +61,11 @@ impl ContextOptions {
     pub fn disable(mut self, pattern: impl Into<String>) -> Self {
         self.disabled.push(pattern.into());
         self
+    }
+
+    /// Whether [`ContextOptions::disable`] was called.
+    pub fn disables_any(&self) -> bool {
+        !self.disabled.is_empty()
     }
 
     fn check(&self, device: &DeviceEntry) -> Result<()> {
@@ -170,7 +175,8 @@ impl Context {
         let entry = registry::device(&options.device)?;
         options.check(entry)?;
         let providers = registry::providers(entry.name());
-        let mut names = HashSet::new();
+        // A fallback has its own row in the stats, under a name that no provider may take.
+        let mut names: HashSet<_> = providers.iter().map(|entry| (entry.op(), HOST_PROVIDER)).collect();
         if let Some(twice) = providers.iter().find(|entry| !names.insert((entry.op(), entry.name()))) {
             return Err(Error::input(format!(
                 "device `{}` has two providers of {} named `{}`: rename one",
@@ -190,7 +196,7 @@ impl Context {
         };
         let providers = providers.into_iter().zip(disabled).map(|(entry, off)| (entry, why_not(entry, off))).collect();
         let traits = device.traits();
-        Ok(Self(Rc::new(State {
+        let context = Self(Rc::new(State {
             id: unique_id(),
             entry,
             precision: Cell::new(traits.precision),
@@ -205,7 +211,9 @@ impl Context {
             bytes_to_device: Cell::new(0),
             steps: Cell::new(0),
             closed: Cell::new(false),
-        })))
+        }));
+        context.0.traits.check().map_err(|problem| Error::device(format!("device `{}` {problem}", entry.name())))?;
+        Ok(context)
     }
 
     /// The device's name.
@@ -362,6 +370,10 @@ impl Context {
 
     pub(crate) fn steps(&self) -> u64 {
         self.0.steps.get()
+    }
+
+    pub(crate) fn bytes_to_host(&self) -> u64 {
+        self.0.bytes_to_host.get()
     }
 
     pub(crate) fn count_to_device(&self, bytes: u64) {

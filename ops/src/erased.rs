@@ -1,6 +1,7 @@
 //! [`Device`] without its associated types, so that a context can hold any device.
 
 use std::any::Any;
+use std::rc::Rc;
 
 use crate::{
     DType, Device, DeviceInfo, Error, HostTensor, HostWeight, KvBlock, KvLayout, Precision, Result, Shape, Tensor,
@@ -15,11 +16,27 @@ pub(crate) struct DeviceTraits {
     pub(crate) kv_block_size: usize,
 }
 
+impl DeviceTraits {
+    pub(crate) fn check(&self) -> Result<(), &'static str> {
+        let is_wide = self.activation_dtype == DType::F32 && self.kv_dtype != DType::BF16;
+        match self {
+            Self { kv_block_size: 0, .. } => Err("has KV blocks of 0 tokens"),
+            _ if !self.activation_dtype.is_float() || !self.kv_dtype.is_float() => {
+                Err("must keep activations and KV in floats")
+            }
+            Self { precision: Precision::Full, .. } if !is_wide => {
+                Err("states the full class, which needs f32 activations and KV in f16 or f32")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 pub(crate) trait AnyDevice: Any {
     fn traits(&self) -> DeviceTraits;
     fn info(&self) -> DeviceInfo;
     fn memory_bytes(&self) -> Option<u64>;
-    fn upload(&self, tensor: &HostTensor) -> Result<Box<dyn Any>>;
+    fn upload(&self, tensor: &HostTensor) -> Result<Rc<dyn Any>>;
     fn download(&self, tensor: &dyn Any, shape: Shape) -> Result<HostTensor>;
     fn prepare_weight(&self, weight: &HostWeight, role: WeightRole) -> Result<(Box<dyn Any>, Precision)>;
     fn new_kv(&self, layout: &KvLayout) -> Result<Box<dyn Any>>;
@@ -59,8 +76,8 @@ impl<D: Device> AnyDevice for D {
         Device::memory_bytes(self)
     }
 
-    fn upload(&self, tensor: &HostTensor) -> Result<Box<dyn Any>> {
-        Ok(Box::new(Device::upload(self, tensor)?))
+    fn upload(&self, tensor: &HostTensor) -> Result<Rc<dyn Any>> {
+        Ok(Rc::new(Device::upload(self, tensor)?))
     }
 
     fn download(&self, tensor: &dyn Any, shape: Shape) -> Result<HostTensor> {

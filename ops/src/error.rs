@@ -23,6 +23,7 @@ pub enum ErrorKind {
 pub enum Error {
     /// Bad input or usage.
     #[error("{0}")]
+    #[non_exhaustive]
     Input(String),
     /// An argument has the wrong shape.
     #[error("`{argument}` is {found}, expected {expected}")]
@@ -37,9 +38,11 @@ pub enum Error {
     },
     /// The device failed.
     #[error("{0}")]
+    #[non_exhaustive]
     Device(String),
     /// The device cannot open on this machine.
     #[error("{0}")]
+    #[non_exhaustive]
     Unavailable(String),
     /// No provider took a call, and the context is strict.
     #[error("{op} at {site} would fall back to the host, which strict mode forbids: {reasons}")]

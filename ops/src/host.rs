@@ -19,18 +19,25 @@ pub struct Host<'a> {
     access: Access<'a>,
     /// The class of the device with the weights read so far.
     pub(crate) precision: Precision,
+    /// In a check, each tensor that was read, with its values.
+    pub(crate) inputs: Vec<(Tensor, HostTensor)>,
 }
 
 impl<'a> Host<'a> {
     pub(crate) fn new(context: &'a Context, access: Access<'a>) -> Self {
-        Self { context, access, precision: context.device_precision() }
+        Self { context, access, precision: context.device_precision(), inputs: Vec::new() }
     }
 
     /// The values of a tensor.
     pub fn tensor(&mut self, tensor: &Tensor) -> Result<HostTensor> {
         match self.access {
             Access::Fallback => self.context.download(tensor),
-            Access::Resident | Access::Check(_) => self.context.download_uncounted(tensor),
+            Access::Resident => self.context.download_uncounted(tensor),
+            Access::Check(_) => {
+                let values = self.context.download_uncounted(tensor)?;
+                self.inputs.push((tensor.share(), values.clone()));
+                Ok(values)
+            }
         }
     }
 

@@ -1,6 +1,8 @@
 //! An op is a type: its arguments, validation, reference and conformance cases.
 
+use std::any::Any;
 use std::fmt::Debug;
+use std::rc::Rc;
 
 use crate::conformance::{Case, Tolerance};
 use crate::{Context, DType, Device, Error, Host, HostTensor, Result, Shape, Tensor};
@@ -60,7 +62,7 @@ impl TensorSpec {
     }
 
     #[inline]
-    pub(crate) fn tensor(self, context: &Context, storage: Box<dyn std::any::Any>) -> Tensor {
+    pub(crate) fn tensor(self, context: &Context, storage: Rc<dyn Any>) -> Tensor {
         let dtype = if self.is_float { context.activation_dtype() } else { DType::U32 };
         Tensor { owner: context.id(), shape: self.shape, dtype, storage }
     }
@@ -98,7 +100,7 @@ impl Output for Tensor {
 
     #[inline]
     fn from_device<D: Device>(context: &Context, spec: TensorSpec, stored: D::Tensor) -> Self {
-        spec.tensor(context, Box::new(stored))
+        spec.tensor(context, Rc::new(stored))
     }
 
     fn from_host(context: &Context, spec: TensorSpec, host: HostTensor) -> Result<Self> {

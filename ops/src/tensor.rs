@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::borrow::Cow;
 use std::fmt;
+use std::rc::Rc;
 
 use half::{bf16, f16};
 
@@ -99,7 +100,7 @@ pub struct Tensor {
     pub(crate) owner: ContextId,
     pub(crate) shape: Shape,
     pub(crate) dtype: DType,
-    pub(crate) storage: Box<dyn Any>,
+    pub(crate) storage: Rc<dyn Any>,
 }
 
 impl Tensor {
@@ -136,6 +137,10 @@ impl Tensor {
     #[inline]
     pub fn float_shape(&self, argument: &'static str) -> Result<Shape> {
         if self.dtype.is_float() { Ok(self.shape) } else { Err(Error::shape(argument, self.shape, "floats, not ids")) }
+    }
+
+    pub(crate) fn share(&self) -> Self {
+        Self { storage: self.storage.clone(), ..*self }
     }
 }
 

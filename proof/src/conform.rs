@@ -21,13 +21,13 @@ pub struct ConformOptions {
 
 impl ConformOptions {
     /// Only the cases of this op.
-    pub fn op(self, op: Option<String>) -> Self {
-        Self { op, ..self }
+    pub fn op(self, op: impl Into<String>) -> Self {
+        Self { op: Some(op.into()), ..self }
     }
 
     /// Only the cases with this id.
-    pub fn case(self, case: Option<String>) -> Self {
-        Self { case, ..self }
+    pub fn case(self, case: impl Into<String>) -> Self {
+        Self { case: Some(case.into()), ..self }
     }
 
     /// Has a simulator run the large cases too. Any other platform always does.
@@ -36,8 +36,8 @@ impl ConformOptions {
     }
 
     /// The start of the command that a failure gives for running its case alone.
-    pub fn command(self, command: String) -> Self {
-        Self { command: Some(command), ..self }
+    pub fn command(self, command: impl Into<String>) -> Self {
+        Self { command: Some(command.into()), ..self }
     }
 }
 
@@ -153,7 +153,7 @@ pub fn conform(context: &Context, options: &ConformOptions) -> Result<ConformRep
 /// The whole suite as one call in a backend's own `#[test]`.
 ///
 /// # Panics
-/// With the report, unless the device opens, some case passes and none fails.
+/// With the report, unless the device opens, some case passes, none fails, and none at a real model's shape is declined.
 #[track_caller]
 pub fn assert_conforms(device: &str) -> ConformReport {
     let report = Context::open(&ContextOptions::new(device)).and_then(|context| {
@@ -161,7 +161,7 @@ pub fn assert_conforms(device: &str) -> ConformReport {
         context.close().map(|()| report)
     });
     match report {
-        Ok(report) if report.verdict == Verdict::Pass => report,
+        Ok(report) if report.verdict == Verdict::Pass && report.declined_at_real_shapes == 0 => report,
         Ok(report) => panic!("{report}"),
         Err(error) => panic!("{error}"),
     }
@@ -241,6 +241,9 @@ impl fmt::Display for ConformReport {
         }
         let Self { passed, failed, declined, .. } = self;
         write!(f, "{}: {passed} passed, {failed} failed, {declined} declined", self.verdict.banner())?;
+        if self.declined_at_real_shapes > 0 {
+            write!(f, ", {} of them at a real model's shape", self.declined_at_real_shapes)?;
+        }
         writeln!(f, "{}", if self.results.is_empty() { "; no case matches an available provider" } else { "" })
     }
 }

@@ -78,6 +78,12 @@ impl Observer for Checker {
             arguments: call.arguments(),
             deviation,
         };
+        if !deviation.is_within() && !deviation.expected.is_finite() {
+            let (site, value) = (call.site(), deviation.expected);
+            return Err(Error::input(format!(
+                "the reference itself gives {value} for {op} at {site}: check the weights"
+            )));
+        }
         if !deviation.is_within() {
             findings.first_wrong = Some(checked(deviation));
             return Err(Error::device("the call is beyond its tolerance"));

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use opsel_ops::{Error, Result};
+use opsel_ops::Result;
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
-use crate::file::Draft;
+use crate::file::{error_in, write_whole};
 
 /// One line of a JUnit report.
 #[derive(Clone, Debug)]
@@ -37,21 +37,10 @@ impl JunitCase {
     }
 }
 
-/// A JUnit file that appears whole, once the check has ended.
-pub struct JunitFile(Draft);
-
-impl JunitFile {
-    /// Finds out now, before a long check, whether `path` can be written.
-    pub fn create(path: &Path) -> Result<Self> {
-        Draft::create(path).map(Self)
-    }
-
-    /// Writes one suite.
-    pub fn finish(mut self, suite: &str, cases: Vec<JunitCase>) -> Result<()> {
-        let (mut report, mut suite) = (Report::new("opsel"), TestSuite::new(suite));
-        suite.add_test_cases(cases.into_iter().map(|case| case.0));
-        report.add_test_suite(suite);
-        self.0.append(report.to_string().map_err(|error| Error::device(error.to_string()))?.as_bytes())?;
-        self.0.finish()
-    }
+/// Writes one suite of `cases` to `path`, whole.
+pub fn write_junit(path: &Path, suite: &str, cases: Vec<JunitCase>) -> Result<()> {
+    let (mut report, mut suite) = (Report::new("opsel"), TestSuite::new(suite));
+    suite.add_test_cases(cases.into_iter().map(|case| case.0));
+    report.add_test_suite(suite);
+    write_whole(path, report.to_string().map_err(|error| error_in(path, error))?.as_bytes())
 }

@@ -17,7 +17,7 @@ pub use backend_proof::{BackendProof, OpTally};
 pub use conform::{CaseResult, CaseStatus, ConformOptions, ConformReport, assert_conforms, conform};
 pub use diff::{CheckedCall, DiffReport, diff, long_prompt};
 pub use gate::{Agreement, Bootstrap, GateReport, Goldens, PairResult, PromptResult, bootstrap, gate};
-pub use junit::{JunitCase, JunitFile};
+pub use junit::{JunitCase, write_junit};
 pub use lane::lane_name;
 pub use matrix::{Matrix, MatrixReport};
 pub use trace::Trace;

@@ -16,6 +16,11 @@ const TEXTS: &str = include_str!("../prompts.json");
 /// Without a tokenizer: lengths on each side of blocks of 16, 32 and 64.
 const SEEDED_LENGTHS: [usize; PROMPTS] = [5, 1, 2, 8, 9, 15, 16, 17, 24, 31, 32, 33, 50, 64, 70, LONG_PROMPT];
 
+/// The longest prompt that leaves the model positions for the gate's tokens.
+pub(crate) fn room(checkpoint: &Checkpoint) -> usize {
+    checkpoint.max_positions().saturating_sub(STEPS - 1)
+}
+
 /// The texts as the checkpoint's tokenizer reads them, or seeded ids without one. The last is the long one.
 pub(crate) fn for_checkpoint(checkpoint: &Checkpoint) -> Result<Vec<Vec<u32>>> {
     let mut prompts: Vec<Vec<u32>> = match checkpoint.tokenizer()? {
@@ -28,7 +33,7 @@ pub(crate) fn for_checkpoint(checkpoint: &Checkpoint) -> Result<Vec<Vec<u32>>> {
             SEEDED_LENGTHS.iter().map(|&len| (0..len).map(|_| rng.random_range(0..vocabulary)).collect()).collect()
         }
     };
-    let room = checkpoint.max_positions().saturating_sub(STEPS - 1);
+    let room = room(checkpoint);
     if room == 0 {
         let positions = checkpoint.max_positions();
         return Err(Error::input(format!("the model has {positions} positions, and the gate needs {STEPS}")));

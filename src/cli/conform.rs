@@ -22,8 +22,8 @@ pub(super) struct ConformArgs {
 }
 
 pub(super) fn run(args: &ConformArgs, flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure> {
-    let options = ConformOptions::default().op(args.op.clone()).case(args.case.clone()).large(args.large);
-    let options = options.command(flags.command("conform"));
+    let options = ConformOptions::default().large(args.large).command(flags.command("conform"));
+    let options = args.case.iter().fold(args.op.iter().fold(options, ConformOptions::op), ConformOptions::case);
     let check = || flags.with_context(|context| Ok(conform(context, &options)?));
     let report = args.junit.around(&format!("conform {}", flags.device_name()), check, ConformReport::junit)?;
     out.result(&report, || report.to_string())?;

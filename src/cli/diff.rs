@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{ArgAction, Args};
 use opsel_models::{Checkpoint, Request};
 use opsel_proof::{diff, long_prompt};
 
@@ -17,11 +17,12 @@ pub(super) struct DiffArgs {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Vec<String>,
     /// A prompt as token ids, which needs no tokenizer
-    #[arg(long, value_name = "1,2,3", value_delimiter = ',', conflicts_with = "prompt")]
+    #[arg(long, value_name = "1,2,3", value_delimiter = ',', action = ArgAction::Set, conflicts_with = "prompt")]
     prompt_ids: Vec<u32>,
     /// How many of the long prompt's 320 tokens to take
     #[arg(long, value_name = "N", default_value = "70", conflicts_with_all = ["prompt", "prompt_ids"])]
-    prompt_len: NonZeroUsize,
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=320))]
+    prompt_len: u16,
     /// The tokens to generate
     #[arg(long, value_name = "N", default_value = "12")]
     max_tokens: NonZeroUsize,
@@ -48,7 +49,7 @@ impl DiffArgs {
             return Ok(vec![self.prompt_ids.clone()]);
         }
         if self.prompt.is_empty() {
-            return Ok(vec![long_prompt(checkpoint)?.into_iter().take(self.prompt_len.get()).collect()]);
+            return Ok(vec![long_prompt(checkpoint)?.into_iter().take(self.prompt_len.into()).collect()]);
         }
         if self.prompt.iter().any(String::is_empty) {
             return Err(Failure::input("the prompt is empty; it needs at least one character"));

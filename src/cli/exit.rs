@@ -4,7 +4,7 @@ use opsel_ops::ErrorKind;
 use opsel_proof::Verdict;
 use serde_json::json;
 
-use super::Output;
+use super::{Output, output};
 
 pub(super) const HELP: &str = "\
 Exit codes:
@@ -57,7 +57,7 @@ impl Failure {
     }
 
     pub(super) fn report(self, is_check: bool, out: &mut Output) -> Exit {
-        eprintln!("error: {}", self.message);
+        output::to_stderr(&format!("error: {}\n", self.message));
         if out.owes_json() {
             let mut body = json!({ "error": self.message, "exit": self.exit as u8 });
             if is_check {

@@ -9,7 +9,7 @@ use opsel_proof::{GateReport, Goldens, JunitCase, bootstrap, gate};
 
 use super::junit::JunitFlag;
 use super::record::RecordFlags;
-use super::{DeviceFlags, Exit, Failure, Output, embedded};
+use super::{DeviceFlags, Exit, Failure, Output, embedded, output};
 
 #[derive(Args)]
 pub(super) struct GateArgs {
@@ -36,7 +36,7 @@ pub(super) fn run(args: &GateArgs, flags: &DeviceFlags, out: &mut Output) -> Res
         let written =
             args.junit.around(&suite, work, |_| vec![JunitCase::not_run(&suite, "a bootstrap checks nothing")])?;
         if out.is_json() {
-            eprint!("{written}");
+            output::to_stderr(&written.to_string());
         }
         out.result(&written, || written.to_string())?;
         return Ok(written.verdict.into());

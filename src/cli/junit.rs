@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use opsel_proof::{JunitCase, JunitFile};
+use opsel_proof::{JunitCase, write_junit};
 
 use super::Failure;
 
@@ -15,21 +15,18 @@ pub(super) struct JunitFlag {
 }
 
 impl JunitFlag {
-    /// Runs `check`. One that ends early still replaces the file, so that no earlier pass stays in it.
+    /// Runs `check`. The file is replaced before it starts, so that no earlier pass outlives a crash or a kill.
     pub(super) fn around<T>(
         &self,
         suite: &str,
         check: impl FnOnce() -> Result<T, Failure>,
         cases: impl FnOnce(&T) -> Vec<JunitCase>,
     ) -> Result<T, Failure> {
-        let file = self.junit.as_deref().map(JunitFile::create).transpose()?;
+        let Some(path) = &self.junit else { return check() };
+        let not_run = |reason: &str| vec![JunitCase::not_run(suite, reason)];
+        write_junit(path, suite, not_run("the check did not finish"))?;
         let result = check();
-        if let Some(file) = file {
-            file.finish(
-                suite,
-                result.as_ref().map_or_else(|why| vec![JunitCase::not_run(suite, why.message())], cases),
-            )?;
-        }
+        write_junit(path, suite, result.as_ref().map_or_else(|failure| not_run(failure.message()), cases))?;
         result
     }
 }

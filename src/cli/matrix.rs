@@ -6,6 +6,7 @@ use clap::Args;
 use opsel_proof::Matrix;
 use serde_json::json;
 
+use super::device_flags::Rope;
 use super::{DeviceFlags, Exit, Failure, Output};
 
 #[derive(Args)]
@@ -26,6 +27,9 @@ pub(super) struct MatrixArgs {
 
 pub(super) fn run(args: &MatrixArgs, flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure> {
     opsel_ops::registry::device(flags.device_name())?;
+    if flags.rope != Rope::Cache {
+        return Err(Failure::input("`matrix` takes no --rope: each model in matrix/lanes.json has its own"));
+    }
     let matrix = Matrix::open(&args.root)?;
     if args.render {
         matrix.write_page()?;

@@ -17,6 +17,7 @@ mod record;
 mod run;
 mod table;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -65,7 +66,10 @@ pub fn main() -> ExitCode {
     let mut out = Output::new(cli.json);
     let is_check =
         matches!(cli.command, Command::Gate(_) | Command::Conform(_) | Command::Diff(_) | Command::Matrix(_));
-    let exit = dispatch(&cli, &mut out).unwrap_or_else(|failure| failure.report(is_check, &mut out));
+    // A kernel under development panics. That is a device's failure, and scripts need its exit code and its JSON.
+    let panicked = |_| Err(Failure::new(opsel_ops::ErrorKind::Failed, "the command ended in a panic"));
+    let result = catch_unwind(AssertUnwindSafe(|| dispatch(&cli, &mut out))).unwrap_or_else(panicked);
+    let exit = result.unwrap_or_else(|failure| failure.report(is_check, &mut out));
     ExitCode::from(exit as u8)
 }
 

@@ -73,6 +73,11 @@ impl Output {
     }
 }
 
+/// Unlike `eprint!`, this does not panic when stderr is gone.
+pub(super) fn to_stderr(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
 /// Prints the libraries' warnings and progress as plain lines.
 pub(super) fn log_to_stderr() {
     let subscriber = tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(Level::INFO).event_format(Plain);

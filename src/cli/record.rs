@@ -7,7 +7,7 @@ use clap::Args;
 use opsel_ops::{Context, Stats};
 use opsel_proof::Trace;
 
-use super::{Failure, table};
+use super::{Failure, output, table};
 
 #[derive(Args)]
 pub(super) struct RecordFlags {
@@ -28,7 +28,7 @@ impl RecordFlags {
         }
         let result = work();
         if self.stats {
-            eprint!("{}", stats_table(&context.stats()));
+            output::to_stderr(&stats_table(&context.stats()));
         }
         let saved = trace.map_or(Ok(()), |trace| trace.finish());
         let value = result?;

@@ -28,6 +28,8 @@ fn goldens_that_are_absent_or_partial_never_pass() {
     refused(|goldens| pop(&mut goldens["prompts"][3]["token_ids"]), "prompt 4 does not have 16");
     refused(|goldens| pop(&mut goldens["prompts"][0]["top_logprobs"][2]), "best first, at step 3");
     refused(|goldens| goldens["prompts"][0]["prompt_ids"][0] = json!(99999), "token id 99999");
+    refused(|goldens| goldens["prompts"][1] = goldens["prompts"][0].clone(), "16 different prompts");
+    refused(|goldens| goldens["prompts"][15]["prompt_ids"] = json!([1, 2]), "one of 300 tokens or more");
     refused(|goldens| goldens["provenance"] = json!({}), "missing field `oracle`");
     refused(|goldens| goldens["provenance"]["dtype"] = json!("bfloat16"), "expected float32");
     refused(|goldens| goldens["version"] = json!(2), "format version 2");

@@ -55,8 +55,16 @@ fn a_lane_adds_to_its_evidence_until_its_sources_change() {
     let repository = Repository::new();
     repository.matrix("--only llama").exits(0);
     repository.shows("| llama | ✅ hardware (16/16) | not run |\n| qwen3 | not run | not run |");
-    repository.matrix("--only qwen3 --disable Add:*").exits(3);
-    repository.shows("| llama | ✅ hardware (16/16) | not run |\n| qwen3 | ↩️ declined (16/16) | not run |");
+    repository.matrix("--only qwen3 --disable Add:*").exits(2).says("none can be disabled");
+    repository.matrix("--only qwen3").exits(0);
+    repository.shows("| llama | ✅ hardware (16/16) | not run |\n| qwen3 | ✅ hardware (16/16) | not run |");
+
+    let mut plan = read_json(repository.0.path().join("matrix/lanes.json"));
+    plan["models"][1]["rope"] = json!("direct");
+    repository.write("matrix/lanes.json", &plan.to_string());
+    repository.matrix("--render").exits(0);
+    repository.shows("| llama | ✅ hardware (16/16) | not run |\n| qwen3 | ⌛ stale | not run |");
+    repository.matrix("--check").exits(1).says("lane `cpu` is stale");
 
     repository.write("cpu/lib.rs", "faster kernels\n");
     repository.matrix("--check").exits(1).says("matrix.md differs").says("lane `cpu` is stale");
@@ -99,6 +107,8 @@ fn evidence_from_another_machine_is_rendered_and_not_rerun() {
         "models": { "llama": { "status": "failed", "gate": null, "problems": ["it hung"] } },
     });
     repository.write("matrix/evidence/npu-simulator.json", &evidence.to_string());
+    repository.matrix("--render").exits(0);
+    repository.matrix("--check").exits(3).says("0 lanes ran here");
     repository.matrix("--only llama").exits(0);
     for row in [
         "| npu-simulator | `npu` | npusim (simulator) | NPU 3.1 | 2026-01-02 |",
@@ -106,7 +116,7 @@ fn evidence_from_another_machine_is_rendered_and_not_rerun() {
         "| B | not run | 🧪 simulator (2 declined) |",
         "| C | not run | ↩️ declined (2 declined) |",
         "| D | not run | ❌ failed |",
-        "| E | not run | not run |",
+        "| E | not run | no provider |",
         "| llama | ✅ hardware (16/16) | ❌ failed |",
     ] {
         repository.shows(row);

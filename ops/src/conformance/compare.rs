@@ -75,6 +75,7 @@ fn largest_magnitude(row: &[f32]) -> f32 {
 
 /// The reference's result for one call. Its cache writes are in the shadow that it ran with.
 pub(crate) struct Expected {
+    inputs: Vec<(Tensor, HostTensor)>,
     output: Option<HostTensor>,
     rounded_output: Option<HostTensor>,
     no_error: Deviation,
@@ -85,12 +86,12 @@ impl Expected {
         shadow.journal.clear();
         let mut host = Host::new(context, Access::Check(shadow));
         let output = O::Output::host_tensor(O::reference(args, &mut host)?);
-        let (tolerance, precision) = (O::tolerance(args), host.precision);
+        let (tolerance, precision, inputs) = (O::tolerance(args), host.precision, std::mem::take(&mut host.inputs));
         let rounded_output = if precision == Precision::Full { None } else { O::rounded_reference(args, &mut host)? };
         let (limit, tolerance) = (tolerance.limit(precision), tolerance.name());
         let no_error =
             Deviation { error: 0.0, limit, tolerance, precision, place: String::new(), expected: 0.0, found: 0.0 };
-        Ok(Self { output, rounded_output, no_error })
+        Ok(Self { inputs, output, rounded_output, no_error })
     }
 
     /// Compares the output, and the whole of each cache that the reference wrote to: a stray write can land anywhere.
@@ -104,6 +105,14 @@ impl Expected {
         let written: BTreeMap<_, _> = shadow.journal.iter().map(|write| (write.cache.0.id, &write.cache)).collect();
         written.values().try_for_each(|cache| compare_cache(context, cache, shadow, &mut worst))?;
         Ok(worst)
+    }
+
+    /// Whether the input tensors still hold what the reference read.
+    pub(super) fn inputs_are_intact(&self, context: &Context) -> Result<bool> {
+        let is_intact = |(tensor, before): &(Tensor, HostTensor)| {
+            Ok(**context.download_uncounted(tensor)?.bytes() == **before.bytes())
+        };
+        self.inputs.iter().map(is_intact).find(|intact| !matches!(intact, Ok(true))).unwrap_or(Ok(true))
     }
 
     fn deviation(&self, expected: &HostTensor, found: &HostTensor) -> Deviation {

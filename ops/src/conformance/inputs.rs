@@ -1,18 +1,14 @@
-//! Seeded inputs for cases. Activations are exact in both `bf16` and `f16`, so every device starts from the same ones.
+//! Seeded inputs for cases. Activations use all the bits of the device's type and no more: an upload is exact, and a
+//! kernel that rounds further shows.
 
 use std::fmt;
 
-use rand::seq::SliceRandom;
 use rand::{Rng, RngCore};
 
 use super::Trial;
 use crate::{
-    AffineWeight, BlockTable, Bytes, DType, HostTensor, HostWeight, KvBlock, KvCache, Result, Sequence, Shape, Step,
-    Tensor, Weight, WeightRole,
+    AffineWeight, Bytes, DType, HostTensor, HostWeight, Result, Sequence, Shape, Step, Tensor, Weight, WeightRole,
 };
-
-/// What unused cache slots hold. It is finite, as the stale keys and values of a real run are.
-const POISON: f32 = 512.0;
 
 /// A way that a checkpoint stores a matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,10 +17,16 @@ pub enum WeightFormat {
     /// Floats of this type.
     Dense(DType),
     /// Codes of so many bits, in groups of so many, with scales and biases of this type.
+    #[non_exhaustive]
     Affine(usize, usize, DType),
 }
 
 impl WeightFormat {
+    /// Codes of `bits` bits in groups of `group_size`, with scales and biases of the type `scales`.
+    pub const fn affine(bits: usize, group_size: usize, scales: DType) -> Self {
+        Self::Affine(bits, group_size, scales)
+    }
+
     /// The form of most checkpoints.
     pub const BF16: Self = Self::Dense(DType::BF16);
     /// The form of most quantised checkpoints.
@@ -51,11 +53,6 @@ impl fmt::Display for WeightFormat {
     }
 }
 
-/// Rounds to a value that `bf16` and `f16` both hold.
-fn portable(value: f32) -> f32 {
-    DType::F16.round(DType::BF16.round(value))
-}
-
 impl Trial<'_> {
     /// A bell-shaped value with mean 0 and deviation 1: the sum of four uniform ones.
     fn bell(&mut self) -> f32 {
@@ -71,7 +68,7 @@ impl Trial<'_> {
 
     /// `count` values with mean 0 and this deviation.
     pub fn values(&mut self, count: usize, deviation: f32) -> Vec<f32> {
-        (0..count).map(|_| portable(self.bell() * deviation)).collect()
+        (0..count).map(|_| self.bell() * deviation).collect()
     }
 
     /// A tensor of values with mean 0 and this deviation.
@@ -80,13 +77,11 @@ impl Trial<'_> {
         self.tensor_of(rows, cols, values)
     }
 
-    /// A tensor of these values, rounded to what every device holds exactly.
-    pub fn tensor_of(&mut self, rows: usize, cols: usize, values: Vec<f32>) -> Result<Tensor> {
-        self.context.upload(&HostTensor::from_floats(
-            Shape::new(rows, cols),
-            DType::F32,
-            values.into_iter().map(portable),
-        )?)
+    /// A tensor of these values, rounded to the device's type.
+    pub fn tensor_of(&mut self, rows: usize, cols: usize, mut values: Vec<f32>) -> Result<Tensor> {
+        let dtype = self.activation_dtype();
+        values.iter_mut().for_each(|value| *value = dtype.round(*value));
+        self.context.upload(&HostTensor::from_f32(Shape::new(rows, cols), values)?)
     }
 
     /// A weight whose values have a deviation near 0.05.
@@ -147,59 +142,8 @@ impl Trial<'_> {
         Step::new(spans.iter().map(|&(first, len)| Sequence::new(vec![0; len], first)).collect(), self.block_size())
     }
 
-    /// A cache with poison in every slot, and a block table for each of `lengths`. With `shuffled` the tables wander
-    /// through the pool; otherwise each is one run of blocks. Two blocks belong to nobody.
-    pub(crate) fn paged_cache(
-        &mut self,
-        (kv_heads, head_dim): (usize, usize),
-        lengths: &[usize],
-        shuffled: bool,
-        mut key_and_value: impl FnMut(&mut Self, usize, usize) -> Option<(Vec<f32>, Vec<f32>)>,
-    ) -> Result<(KvCache, Vec<BlockTable>)> {
-        let block_size = self.block_size();
-        let blocks = lengths.iter().map(|length| length.div_ceil(block_size)).sum::<usize>() + 2;
-        let cache = self.context.kv_cache(blocks, kv_heads, head_dim, 0)?;
-        let mut order: Vec<u32> = (0..blocks as u32).collect();
-        order.rotate_left(1);
-        if shuffled {
-            order.shuffle(&mut self.rng);
-        }
-        let mut order = order.into_iter();
-        let mut table = |length: &usize| BlockTable::new(0, order.by_ref().take(length.div_ceil(block_size)).collect());
-        let tables: Vec<_> = lengths.iter().map(&mut table).collect();
-
-        let width = cache.layout().width();
-        let mut pool = vec![KvBlock::filled(cache.layout(), POISON); blocks];
-        for (sequence, (table, &length)) in tables.iter().zip(lengths).enumerate() {
-            for position in 0..length {
-                let Some((key, value)) = key_and_value(self, sequence, position) else { continue };
-                let slot = table.slot(position, block_size);
-                let (block, start) = (&mut pool[slot / block_size], slot % block_size * width);
-                block.keys[start..start + width].iter_mut().zip(key).for_each(|(to, from)| *to = portable(from));
-                block.values[start..start + width].iter_mut().zip(value).for_each(|(to, from)| *to = portable(from));
-            }
-        }
-        for (block, data) in pool.into_iter().enumerate() {
-            self.context.write_kv_uncounted(&cache, block, &data)?;
-            self.shadow.write(&cache, block, data, self.context.kv_dtype());
-        }
-        Ok((cache, tables))
-    }
-
-    /// A step over `tables`, of sequences given as their first position and number of tokens. Blocks wholly behind
-    /// `window` are left out, as the engine leaves them out.
-    pub(crate) fn paged_step(
-        &self,
-        spans: &[(usize, usize)],
-        tables: &[BlockTable],
-        window: Option<usize>,
-    ) -> Result<Step> {
-        let block_size = self.block_size();
-        let sequence = |(&(first, len), table): (&(usize, usize), &BlockTable)| {
-            let start = window.map_or(0, |window| (first + 1).saturating_sub(window) / block_size);
-            let held = table.blocks()[start..(first + len).div_ceil(block_size)].to_vec();
-            Sequence::new(vec![0; len], first).with_block_tables(vec![BlockTable::new(start, held)])
-        };
-        Step::new(spans.iter().zip(tables).map(sequence).collect(), block_size)
+    /// The type that the device's float tensors hold.
+    pub fn activation_dtype(&self) -> DType {
+        self.context.activation_dtype()
     }
 }

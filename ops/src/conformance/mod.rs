@@ -2,6 +2,7 @@
 
 mod compare;
 mod inputs;
+mod paging;
 mod shadow;
 mod tolerance;
 mod trial;
@@ -9,6 +10,7 @@ mod trial;
 pub use compare::Deviation;
 pub(crate) use compare::Expected;
 pub use inputs::WeightFormat;
+pub(crate) use paging::Paging;
 pub use shadow::ShadowKv;
 pub use tolerance::Tolerance;
 pub use trial::{Case, Outcome, Trial};

@@ -132,16 +132,30 @@ impl Trial<'_> {
         let context = self.context;
         let spec = O::validate(&args)?;
         let expected = Expected::of::<O>(context, &args, &mut self.shadow)?;
+        let mut spoiled_by = None;
         for (index, candidate) in Candidate::<O>::all(context)?.iter().enumerate() {
             if index > 0 {
                 self.undo_cache_writes()?;
             }
             let attempt = || {
+                if let Some(culprit) = spoiled_by {
+                    return Err(Error::device(format!(
+                        "it could not be checked, since `{culprit}` changed the inputs"
+                    )));
+                }
                 if let Err(decline) = (candidate.accepts)(context.device()? as &dyn Any, &args) {
                     return Ok(Outcome::Declined(decline.to_string()));
                 }
+                let downloaded = context.bytes_to_host();
                 let output = (candidate.run)(context, &args, spec)?;
                 context.finish_step(output.tensor().as_slice())?;
+                if context.bytes_to_host() > downloaded {
+                    return Err(Error::device("it downloaded a tensor: work on the device, or decline"));
+                }
+                if !expected.inputs_are_intact(context)? {
+                    spoiled_by = Some(candidate.name);
+                    return Err(Error::device("it changed an input tensor, which the model may still need"));
+                }
                 let deviation = expected.compare(context, output.tensor(), &self.shadow)?;
                 Ok(match deviation.is_within() {
                     true => Outcome::Passed(deviation),

@@ -64,6 +64,17 @@ impl Op for GreedyArgmax {
             case("-ties", 8, 320, |row, _, cols| vec![7 + row, [8, 16, 32, 33, 64, 160, 256, cols - 1][row]]),
             case("-ties", 2, 49152, |_, random, cols| vec![random / 2, cols / 2 + random / 2]).real_shape(),
         ]);
+        // The runner-up comes first, and is the very next value below the winner in the device's type.
+        cases.push(Case::new("8x320-nearest-rival", |trial| {
+            let (dtype, mut values) = (trial.activation_dtype(), trial.values(8 * 320, 2.0));
+            let mut below = (0..24).rev().map(|bits| 9.0 - 0.5f32.powi(bits));
+            let rival = below.find(|&value| value < 9.0 && dtype.round(value) == value).unwrap_or(8.0);
+            for (row, values) in values.chunks_mut(320).enumerate() {
+                (values[row], values[40 * row + 16]) = (rival, 9.0);
+            }
+            let logits = trial.tensor_of(8, 320, values)?;
+            trial.check::<Self>(GreedyArgmaxArgs::new(&logits))
+        }));
         cases.extend([(1, 32768), (1, 151_936)].map(anywhere).map(Case::real_shape));
         cases
     }

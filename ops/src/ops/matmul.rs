@@ -1,6 +1,6 @@
 use super::dot;
 use crate::conformance::{Case, Tolerance, Trial, WeightFormat};
-use crate::{Error, Host, HostTensor, HostWeight, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole};
+use crate::{DType, Error, Host, HostTensor, HostWeight, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole};
 
 /// `x · weightᵀ`, with the weight in any [`HostWeight`] format.
 ///
@@ -81,6 +81,13 @@ impl Op for Matmul {
         for &format in WeightFormat::AFFINE {
             cases.extend([case(format, 1, 128, &[1, 3]), case(format, 33, 384, &[1, 2, 5, 33])]);
         }
+        cases.push(case(WeightFormat::affine(4, 32, DType::BF16), 33, 96, &[1, 5]));
+        let rarer = [
+            WeightFormat::Dense(DType::F32),
+            WeightFormat::Dense(DType::F16),
+            WeightFormat::affine(8, 64, DType::BF16),
+        ];
+        cases.extend(rarer.map(|format| case(format, 192, 576, &[1, 16]).real_shape()));
         for format in [WeightFormat::BF16, WeightFormat::Q4] {
             cases.push(Case::new(format!("{format}-unaligned"), move |trial| {
                 let weight = trial.unaligned_weight(Shape::new(33, 128), format, WeightRole::Matmul)?;

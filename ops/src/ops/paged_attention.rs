@@ -1,7 +1,7 @@
 use std::ops::Range;
 
 use super::dot;
-use crate::conformance::{Case, Tolerance, Trial};
+use crate::conformance::{Case, Paging, Tolerance, Trial};
 use crate::{Error, Host, HostTensor, KvCache, Op, Result, Step, Tensor, TensorSpec};
 
 /// Causal, grouped-query attention of a ragged batch over a paged cache, which already holds this step's keys and
@@ -122,71 +122,111 @@ impl Op for PagedAttention {
         const SMOLLM2: Heads = (9, 3, 64);
         const QWEN3: Heads = (16, 8, 128);
         const MISTRAL: Heads = (32, 8, 128);
-        let decode_batch = |_| (0..16).map(|sequence| (5 * sequence, 1)).collect();
+        let case = |name, heads, window, spans| Batch::new(heads, window, spans).case(name);
+        let mixed = || Batch::new(SMALL, None, |_| vec![(0, 9), (40, 1)]);
+        let contiguous = |window, spans| Batch { contiguous: true, ..Batch::new(SMALL, window, spans) };
+        let past_a_block = Batch::new(SMALL, None, |block| vec![(block + 9, 7), (2 * block + 1, 1)]);
         vec![
-            batch("one-key", (1, 1, 2), None, |_| vec![(0, 1)]),
-            batch("prefill-31", (3, 3, 24), None, |_| vec![(0, 31)]),
-            batch("prefill-32", (2, 1, 32), None, |_| vec![(0, 32)]),
-            batch("chunk", (5, 1, 80), Some(20), |_| vec![(45, 9)]),
-            batch("prefill-33", SMALL, None, |_| vec![(0, 33)]),
-            batch("block-ends", SMALL, None, |block| vec![(block - 1, 1), (block, 1), (0, 1), (2 * block - 2, 1)]),
-            batch("contiguous", SMALL, None, |block| vec![(block + 3, block + 2), (2 * block + 1, 1)]),
-            batch("contiguous-window-8", SMALL, Some(8), |block| vec![(block + 3, 12), (2 * block + 1, 1)]),
-            batch("window-1", SMALL, Some(1), |_| vec![(30, 5), (9, 1)]),
-            batch("window-8", SMALL, Some(8), |block| vec![(0, 2 * block + 5), (3 * block + 1, 1), (block + 9, 7)]),
-            batch("window-past-the-end", SMALL, Some(4096), |_| vec![(0, 20), (40, 1)]),
-            batch("own-scale", SMALL, None, |_| vec![(0, 9), (40, 1)]),
-            batch("low-scores", SMALL, None, |_| vec![(0, 9), (40, 1)]),
-            batch("high-scores", SMALL, None, |_| vec![(0, 9), (40, 1)]),
+            case("one-key", (1, 1, 2), None, |_| vec![(0, 1)]),
+            case("prefill-31", (3, 3, 24), None, |_| vec![(0, 31)]),
+            case("prefill-32", (2, 1, 32), None, |_| vec![(0, 32)]),
+            case("chunk", (5, 1, 80), Some(20), |_| vec![(45, 9)]),
+            case("prefill-33", SMALL, None, |_| vec![(0, 33)]),
+            case("block-ends", SMALL, None, |block| vec![(block - 1, 1), (block, 1), (0, 1), (2 * block - 2, 1)]),
+            case("window-1", SMALL, Some(1), |_| vec![(30, 5), (9, 1)]),
+            case("window-8", SMALL, Some(8), |block| vec![(0, 2 * block + 5), (3 * block + 1, 1), (block + 9, 7)]),
+            case("window-past-the-end", SMALL, Some(4096), |_| vec![(0, 20), (40, 1)]),
+            contiguous(None, |block| vec![(block + 3, block + 2), (2 * block + 1, 1)]).case("contiguous"),
+            contiguous(Some(8), |block| vec![(block + 3, 12), (2 * block + 1, 1)]).case("contiguous-window-8"),
+            Batch { windows: vec![None, Some(8), None], ..past_a_block }.case("three-groups"),
+            Batch { scale: 0.05, ..mixed() }.case("own-scale"),
+            // Below 0, padding that reaches the softmax outweighs the keys. Past 11, `exp` overflows f16.
+            Batch { scores: Scores::Around(-8.0), ..mixed() }.case("low-scores"),
+            Batch { scores: Scores::Around(12.0), ..mixed() }.case("high-scores"),
+            // Past 88 either way, `exp` leaves the range of f32 unless the true maximum is subtracted first.
+            Batch { scores: Scores::Exactly(-128.0), ..mixed() }.case("lowest-scores"),
+            Batch { scores: Scores::Exactly(128.0), ..mixed() }.case("highest-scores"),
             window_edge(8),
             window_edge(33),
             window_edge(4096).real_shape().large(),
-            batch("prefill-70", SMOLLM2, None, |_| vec![(0, 70)]).real_shape(),
-            batch("ragged", SMOLLM2, None, |block| vec![(block + 5, 19), (300, 1), (0, 3)]).real_shape(),
-            batch("decode-batch", SMOLLM2, None, decode_batch).real_shape(),
-            batch("decode-2048", SMOLLM2, None, |_| vec![(2048, 1)]).real_shape(),
-            batch("chunk-512", SMOLLM2, None, |_| vec![(512, 512)]).real_shape().large(),
-            batch("ragged", QWEN3, None, |_| vec![(0, 17), (70, 1)]).real_shape(),
-            batch("decode", MISTRAL, None, |_| vec![(100, 1)]).real_shape(),
-            batch("prefill-33", MISTRAL, Some(4096), |_| vec![(0, 33)]).real_shape(),
-            batch("window-4096", MISTRAL, Some(4096), |_| vec![(4200, 3)]).real_shape().large(),
+            case("prefill-70", SMOLLM2, None, |_| vec![(0, 70)]).real_shape(),
+            case("ragged", SMOLLM2, None, |block| vec![(block + 5, 19), (300, 1), (0, 3)]).real_shape(),
+            case("decode-batch", SMOLLM2, None, |_| (0..16).map(|sequence| (5 * sequence, 1)).collect()).real_shape(),
+            case("decode-2048", SMOLLM2, None, |_| vec![(2048, 1)]).real_shape(),
+            case("chunk-512", SMOLLM2, None, |_| vec![(512, 512)]).real_shape().large(),
+            case("ragged", QWEN3, None, |_| vec![(0, 17), (70, 1)]).real_shape(),
+            case("decode", MISTRAL, None, |_| vec![(100, 1)]).real_shape(),
+            case("prefill-33", MISTRAL, Some(4096), |_| vec![(0, 33)]).real_shape(),
+            case("window-4096", MISTRAL, Some(4096), |_| vec![(4200, 3)]).real_shape().large(),
         ]
     }
 }
 
 /// Query heads, KV heads and `head_dim`.
 type Heads = (usize, usize, usize);
+/// Each sequence's first position and number of tokens, from the block size.
+type Spans = fn(usize) -> Vec<(usize, usize)>;
 
-/// Random keys and values. `spans` gives each sequence's first position and number of tokens, from the block size.
-fn batch(name: &'static str, shape: Heads, window: Option<usize>, spans: fn(usize) -> Vec<(usize, usize)>) -> Case {
-    let (heads, kv_heads, head_dim) = shape;
-    let scale = if name == "own-scale" { 0.05 } else { (head_dim as f32).powf(-0.5) };
-    // Added to every score. Far below 0, padding that reaches the softmax outweighs the keys; above 11, an `exp` that
-    // does not subtract the maximum overflows f16.
-    let offset = match name {
-        "low-scores" => -8.0,
-        "high-scores" => 12.0,
-        _ => 0.0,
-    };
-    Case::new(format!("h{heads}-kv{kv_heads}-d{head_dim}-{name}"), move |trial| {
-        let (spans, width) = (spans(trial.block_size()), kv_heads * head_dim);
-        let lengths: Vec<_> = spans.iter().map(|(first, len)| first + len).collect();
-        let with_first_features = |mut values: Vec<f32>, first: f32| {
-            if offset != 0.0 {
-                values.iter_mut().step_by(head_dim).for_each(|value| *value = first);
-            }
+#[derive(Clone, Copy)]
+enum Scores {
+    Random,
+    Around(f32),
+    /// All equal, so that `bf16` holds them however large they are.
+    Exactly(f32),
+}
+
+/// A ragged batch over random keys and values.
+struct Batch {
+    heads: Heads,
+    spans: Spans,
+    /// One for each KV group. The groups share one step and are called in turn, as a model's layers are.
+    windows: Vec<Option<usize>>,
+    contiguous: bool,
+    scale: f32,
+    scores: Scores,
+}
+
+impl Batch {
+    fn new(heads: Heads, window: Option<usize>, spans: Spans) -> Self {
+        let scale = (heads.2 as f32).powf(-0.5);
+        Self { heads, spans, windows: vec![window], contiguous: false, scale, scores: Scores::Random }
+    }
+
+    fn case(self, name: &str) -> Case {
+        let (heads, kv_heads, head_dim) = self.heads;
+        Case::new(format!("h{heads}-kv{kv_heads}-d{head_dim}-{name}"), move |trial| self.check(trial))
+    }
+
+    fn check(&self, trial: &mut Trial<'_>) -> Result<()> {
+        let (spans, (heads, kv_heads, head_dim)) = ((self.spans)(trial.block_size()), self.heads);
+        let (lengths, width): (Vec<_>, _) =
+            (spans.iter().map(|(first, len)| first + len).collect(), kv_heads * head_dim);
+        // The first feature of each head carries the scores' offset.
+        let (offset, key_deviation) = match self.scores {
+            Scores::Random => (None, 1.0),
+            Scores::Around(offset) => (Some(offset), 1.0),
+            Scores::Exactly(offset) => (Some(offset), 0.0),
+        };
+        let with_first = |mut values: Vec<f32>, first: Option<f32>| {
+            values.iter_mut().step_by(head_dim).for_each(|value| *value = first.unwrap_or(*value));
             values
         };
-        let shuffled = !name.starts_with("contiguous");
-        let (cache, tables) = trial.paged_cache((kv_heads, head_dim), &lengths, shuffled, |trial, sequence, at| {
-            let seen = window.is_none_or(|window| at + window > spans[sequence].0);
-            seen.then(|| (with_first_features(trial.values(width, 1.0), offset), trial.values(width, 1.0)))
-        })?;
-        let step = trial.paged_step(&spans, &tables, window)?;
-        let queries = with_first_features(trial.values(step.rows() * heads * head_dim, 1.5), 1.0 / scale);
+        let mut groups = Vec::new();
+        for (group, &window) in self.windows.iter().enumerate() {
+            let paging = Paging { group, kv_heads, head_dim, window, contiguous: self.contiguous };
+            groups.push(trial.paged_cache(paging, &lengths, |trial, sequence, at| {
+                let seen = window.is_none_or(|window| at + window > spans[sequence].0);
+                seen.then(|| (with_first(trial.values(width, key_deviation), offset), trial.values(width, 1.0)))
+            })?);
+        }
+        let step = trial.paged_step(&spans, &groups)?;
+        let queries = with_first(trial.values(step.rows() * heads * head_dim, 1.5), offset.map(|_| 1.0 / self.scale));
         let queries = trial.tensor_of(step.rows(), heads * head_dim, queries)?;
-        trial.check::<PagedAttention>(PagedAttentionArgs::new(&queries, &cache, &step, scale).with_window(window))
-    })
+        groups.iter().try_for_each(|group| {
+            let args = PagedAttentionArgs::new(&queries, &group.cache, &step, self.scale);
+            trial.check::<PagedAttention>(args.with_window(group.window))
+        })
+    }
 }
 
 /// Every position from where the window first fills to two blocks later: each as a decode, then all as one chunk.
@@ -201,9 +241,9 @@ fn window_edge(window: usize) -> Case {
         // Keys of one length, so that each aimed-at key scores alike.
         let signs = |trial: &mut Trial<'_>| trial.values(HEAD_DIM, 1.0).iter().map(|value| value.signum()).collect();
         let keys: Vec<Vec<f32>> = (0..=sweep.end).map(|_| signs(trial)).collect();
-        let (cache, tables) = trial.paged_cache((1, HEAD_DIM), &[keys.len()], true, |trial, _, at| {
-            Some((keys[at].clone(), trial.values(HEAD_DIM, 1.0)))
-        })?;
+        let paging = Paging { group: 0, kv_heads: 1, head_dim: HEAD_DIM, window: Some(window), contiguous: false };
+        let fill = |trial: &mut Trial<'_>, _, at: usize| Some((keys[at].clone(), trial.values(HEAD_DIM, 1.0)));
+        let groups = [trial.paged_cache(paging, &[keys.len()], fill)?];
         let query = |position: usize| -> Vec<f32> {
             let old_edge = [position.checked_sub(window), (position + 1).checked_sub(window)];
             let new_edge = [Some(position), Some(position + 1)];
@@ -212,9 +252,9 @@ fn window_edge(window: usize) -> Case {
         };
         let decodes = sweep.clone().map(|position| position..position + 1);
         for positions in decodes.chain([sweep]) {
-            let step = trial.paged_step(&[(positions.start, positions.len())], &tables, Some(window))?;
+            let step = trial.paged_step(&[(positions.start, positions.len())], &groups)?;
             let queries = trial.tensor_of(step.rows(), HEADS * HEAD_DIM, positions.flat_map(query).collect())?;
-            let args = PagedAttentionArgs::new(&queries, &cache, &step, (HEAD_DIM as f32).powf(-0.5));
+            let args = PagedAttentionArgs::new(&queries, &groups[0].cache, &step, (HEAD_DIM as f32).powf(-0.5));
             trial.check::<PagedAttention>(args.with_window(Some(window)))?;
         }
         Ok(())

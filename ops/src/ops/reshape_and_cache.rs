@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use crate::conformance::{Case, Tolerance};
+use crate::conformance::{Case, Paging, Tolerance, Trial};
 use crate::{Error, Host, KvCache, Op, Result, Shape, Step, Tensor};
 
 /// Writes row `i` of the keys and values to slot `slot_mapping[i]` of the cache. No other slot changes.
@@ -72,34 +72,47 @@ impl Op for ReshapeAndCache {
     }
 
     fn cases() -> Vec<Case> {
-        // `spans` gives each sequence's first position and number of tokens, from the block size.
-        let case = |name: &str, kv_heads: usize, head_dim: usize, spans: fn(usize) -> Vec<(usize, usize)>| {
-            let shuffled = name != "contiguous";
-            Case::new(format!("h{kv_heads}-d{head_dim}-{name}"), move |trial| {
-                let (spans, width) = (spans(trial.block_size()), kv_heads * head_dim);
-                let lengths: Vec<_> = spans.iter().map(|(first, len)| first + len).collect();
-                let (cache, tables) =
-                    trial.paged_cache((kv_heads, head_dim), &lengths, shuffled, |trial, seq, at| {
-                        (at < spans[seq].0).then(|| (trial.values(width, 1.0), trial.values(width, 1.0)))
-                    })?;
-                let step = trial.paged_step(&spans, &tables, None)?;
-                let (keys, values) = (trial.tensor(step.rows(), width, 1.0)?, trial.tensor(step.rows(), width, 1.0)?);
-                trial.check::<Self>(ReshapeAndCacheArgs::new(&keys, &values, &cache, &step))
-            })
-        };
+        let case = |name, kv_heads, head_dim, spans| grouped_case(name, vec![shuffled(kv_heads, head_dim)], spans);
+        let (plain, windowed) = (shuffled(2, 64), Paging { group: 1, window: Some(8), ..shuffled(2, 64) });
         vec![
             case("first-slot", 1, 1, |_| vec![(0, 1)]),
             case("inside-a-block", 3, 24, |_| vec![(3, 5)]),
             case("whole-block", 2, 32, |block| vec![(block, block)]),
             case("block-ends", 2, 64, |block| vec![(block - 1, 1), (block, 1), (0, 1), (block + 1, 1)]),
-            case("contiguous", 2, 64, |block| vec![(block - 3, block + 7)]),
+            grouped_case("contiguous", vec![Paging { contiguous: true, ..plain }], |block| {
+                vec![(block - 1, block + 7)]
+            }),
+            grouped_case("two-groups", vec![plain, windowed], |block| vec![(block + 9, 7), (2 * block + 8, 1)]),
             case("decode", 3, 64, |block| vec![(block + 5, 1)]).real_shape(),
             case("prefill-33", 3, 64, |_| vec![(0, 33)]).real_shape(),
-            case("ragged", 3, 64, |block| vec![(block - 2, 2 * block + 3), (7, 1), (0, 31)]).real_shape(),
+            case("ragged", 3, 64, |block| vec![(block - 1, 2 * block + 3), (7, 1), (0, 31)]).real_shape(),
             case("decode", 8, 128, |block| vec![(2 * block - 1, 1)]).real_shape(),
             case("chunk", 8, 128, |_| vec![(5, 40)]).real_shape(),
         ]
     }
+}
+
+fn shuffled(kv_heads: usize, head_dim: usize) -> Paging {
+    Paging { group: 0, kv_heads, head_dim, window: None, contiguous: false }
+}
+
+/// One step that writes to each KV group in turn. `spans` gives each sequence's first position and number of tokens,
+/// from the block size.
+fn grouped_case(name: &str, groups: Vec<Paging>, spans: fn(usize) -> Vec<(usize, usize)>) -> Case {
+    let Paging { kv_heads, head_dim, .. } = groups[0];
+    Case::new(format!("h{kv_heads}-d{head_dim}-{name}"), move |trial| {
+        let (spans, width) = (spans(trial.block_size()), kv_heads * head_dim);
+        let lengths: Vec<_> = spans.iter().map(|(first, len)| first + len).collect();
+        let earlier = |trial: &mut Trial<'_>, sequence: usize, at: usize| {
+            (at < spans[sequence].0).then(|| (trial.values(width, 1.0), trial.values(width, 1.0)))
+        };
+        let groups: Vec<_> =
+            groups.iter().map(|&it| trial.paged_cache(it, &lengths, earlier)).collect::<Result<_>>()?;
+        let step = trial.paged_step(&spans, &groups)?;
+        let (keys, values) = (trial.tensor(step.rows(), width, 1.0)?, trial.tensor(step.rows(), width, 1.0)?);
+        let mut args = groups.iter().map(|group| ReshapeAndCacheArgs::new(&keys, &values, &group.cache, &step));
+        args.try_for_each(|args| trial.check::<ReshapeAndCache>(args))
+    })
 }
 
 crate::register_op!(ReshapeAndCache);

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 
+use opsel_ops::conformance::Outcome;
 use opsel_ops::*;
 
 use crate::{floats, tensor};
@@ -176,6 +177,26 @@ fn an_error_after_accepting_does_not_fall_through() {
 fn one_name_twice_for_an_op_and_device_is_an_error() {
     let error = Context::open(&ContextOptions::new("clashing")).err().unwrap();
     assert!(error.to_string().contains("two providers of Add named `alpha`"), "{error}");
+}
+
+/// Returns its input, which it has fetched from the device.
+impl Provider<GatherRows> for Marked<PLAIN, ALPHA> {
+    type Device = Plain<PLAIN>;
+    const NAME: &'static str = "alpha";
+
+    fn run(call: &Call<'_, Self::Device>, args: &GatherRowsArgs<'_>) -> Result<HostTensor> {
+        call.download(args.x)
+    }
+}
+
+register_provider!(Marked<PLAIN, ALPHA>: GatherRows);
+
+#[test]
+fn a_case_fails_a_provider_that_gets_the_right_values_by_a_download() {
+    let cases = GatherRows::cases();
+    let case = cases.iter().find(|case| case.id() == "16x576-all").unwrap();
+    let outcomes = case.run("GatherRows", &open(ContextOptions::new("plain")));
+    assert!(matches!(&outcomes[..], [(_, Outcome::Error(why))] if why.contains("downloaded")), "{outcomes:?}");
 }
 
 #[test]

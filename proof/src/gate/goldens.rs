@@ -1,5 +1,6 @@
 //! What the oracle said about a checkpoint.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
@@ -12,6 +13,8 @@ use crate::prompts::{self, PROMPTS, STEPS};
 const VERSION: u64 = 1;
 /// The oracle's best tokens that are kept at each step.
 const TOP: usize = 20;
+/// Some faults show only at positions this far out.
+pub(super) const LONG: usize = 300;
 
 /// The oracle's greedy tokens and best log-probs for 16 prompts, and the checkpoint that they came from.
 #[derive(Clone, Debug)]
@@ -103,7 +106,17 @@ impl Goldens {
         let check = |(index, prompt): (usize, &GoldenPrompt)| {
             prompt.check(checkpoint.vocab_size()).map_err(|problem| format!("prompt {} {problem}", index + 1))
         };
-        prompts.iter().enumerate().try_for_each(check)
+        prompts.iter().enumerate().try_for_each(check)?;
+        let distinct: HashSet<_> = prompts.iter().map(|prompt| &prompt.prompt_ids).collect();
+        let (longest, needed) =
+            (distinct.iter().map(|ids| ids.len()).max().unwrap_or(0), prompts::room(checkpoint).min(LONG));
+        if longest < needed || distinct.len() < PROMPTS {
+            return Err(format!(
+                "expected {PROMPTS} different prompts, one of {needed} tokens or more, found {} and {longest}",
+                distinct.len()
+            ));
+        }
+        Ok(())
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use opsel_ops::{DeviceInfo, Precision, REFERENCE_DEVICE, Stats};
 use serde::Serialize;
 
+use super::goldens::LONG;
 use super::score::{COMPARED, logprob_limit, nats};
 use super::{PairResult, PromptResult};
 use crate::{BackendProof, JunitCase, Verdict};
@@ -104,10 +105,16 @@ impl fmt::Display for GateReport {
                 writeln!(f, "  prompt {n} ({} tokens): {failure}", result.prompt_tokens)?;
             }
         }
+        let longest = self.results.iter().map(|result| result.prompt_tokens).max().unwrap_or(0);
+        if longest < LONG {
+            writeln!(f, "the longest prompt has only {longest} tokens, so a fault at far positions cannot show")?;
+        }
         if let Some(pair) = &self.pair {
             let state = if pair.holds { "holds" } else { "does not hold" };
             writeln!(f, "golden pair of `{}`: {state}, largest gap {} millinats", self.lane, pair.max_gap_mnats)?;
             pair.problems.iter().try_for_each(|problem| writeln!(f, "  {problem}"))?;
+        } else {
+            writeln!(f, "golden pair of `{}`: none, so no free run was checked", self.lane)?;
         }
         write!(f, "{}", self.proof)?;
         let hint = if passed < prompts { "; `diff` names the first wrong op" } else { "" };

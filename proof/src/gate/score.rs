@@ -42,6 +42,8 @@ pub struct PromptResult {
     pub max_logprob_error_nats: f32,
     /// The mean of those errors.
     pub mean_logprob_error_nats: f32,
+    /// The first step at which `GreedyArgmax` passed over a larger one of the device's own logits.
+    pub wrong_argmax_step: Option<usize>,
 }
 
 /// The limit on a prompt's log-prob error, and which error it limits.
@@ -77,6 +79,7 @@ impl PromptResult {
             max_gap_step: worst.map(|(_, step)| step),
             max_logprob_error_nats: errors.iter().copied().fold(0.0, f32::max),
             mean_logprob_error_nats: (mean as f32).min(f32::MAX),
+            wrong_argmax_step: steps.iter().position(passes_over_its_best).map(|index| index + 1),
         }
     }
 
@@ -93,9 +96,16 @@ impl PromptResult {
             (self.agreement == Agreement::Divergent)
                 .then(|| format!("divergent, by {gap:.3} nats or more at step {step}")),
             (error > limit).then(|| format!("{kind} log-prob error {}, limit {limit}", nats(error))),
+            self.wrong_argmax_step.map(|step| format!("GreedyArgmax missed the device's own best at step {step}")),
         ];
         reasons.into_iter().flatten().reduce(|first, second| format!("{first}; {second}"))
     }
+}
+
+/// A near-tie excuses rounding in the logits, and not an argmax that misreads them.
+fn passes_over_its_best(token: &Token) -> bool {
+    let row = token.logprobs.as_deref().unwrap_or_default();
+    row.get(token.argmax as usize).is_some_and(|chosen| row.iter().any(|other| other > chosen))
 }
 
 pub(super) fn nats(error: f32) -> String {

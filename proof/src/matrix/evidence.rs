@@ -31,6 +31,7 @@ pub(super) enum Status {
     Passed,
     Declined,
     Failed,
+    NoProvider,
     NotRun,
 }
 
@@ -49,6 +50,7 @@ pub(super) struct OpResult {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct ModelResult {
     pub(super) status: Status,
+    pub(super) inputs_sha256: Option<String>,
     pub(super) gate: Option<GateFigures>,
     problems: Vec<String>,
 }
@@ -136,6 +138,7 @@ impl OpResult {
             Self { failed: 1.., .. } => Status::Failed,
             Self { passed: 1.., declined_at_real_shapes: 0, .. } => Status::Passed,
             Self { declined: 1.., .. } => Status::Declined,
+            _ if self.cases_not_run.is_empty() => Status::NoProvider,
             _ => Status::NotRun,
         }
     }
@@ -143,7 +146,7 @@ impl OpResult {
 
 impl ModelResult {
     pub(super) fn without_gate(status: Status, problem: String) -> Self {
-        Self { status, gate: None, problems: vec![problem] }
+        Self { status, inputs_sha256: None, gate: None, problems: vec![problem] }
     }
 
     pub(super) fn of(report: &GateReport) -> Self {
@@ -171,6 +174,7 @@ impl ModelResult {
         let pair_problems = report.pair.iter().flat_map(|pair| &pair.problems);
         Self {
             status,
+            inputs_sha256: None,
             gate: Some(gate),
             problems: report.proof.problems.iter().chain(pair_problems).cloned().collect(),
         }

@@ -30,13 +30,13 @@ pub struct Matrix {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct MatrixReport {
-    /// A fail when there are problems.
+    /// A pass needs a lane that ran here, and no problems.
     pub verdict: Verdict,
     /// The lanes that ran here.
     pub ran: Vec<String>,
     /// The lanes with evidence that did not run here, each with the reason.
     pub not_run: Vec<(String, String)>,
-    /// For a recording, what failed. For a check, what differs.
+    /// For a recording, what failed or was declined. For a check, what differs.
     pub problems: Vec<String>,
 }
 
@@ -52,6 +52,9 @@ impl Matrix {
     /// each part, and keeps earlier results from the same sources on the same platform.
     pub fn record(&self, options: &ContextOptions, only: &[String]) -> Result<MatrixReport> {
         let (lane, mut evidence) = self.identify(options)?;
+        if options.disables_any() {
+            return Err(Error::input("evidence is about every provider, so none can be disabled while it is recorded"));
+        }
         let all = self.parts(lane);
         if let Some(unknown) = only.iter().find(|part| !all.contains(&part.as_str())) {
             return Err(Error::input(format!(
@@ -70,8 +73,8 @@ impl Matrix {
             self.write_page()?;
         }
         let statuses = evidence.statuses();
-        let failed = statuses.iter().filter(|(_, status)| **status == Status::Failed);
-        let problems: Vec<_> = failed.map(|(what, _)| format!("{what} failed")).collect();
+        let short = statuses.iter().filter(|(_, status)| matches!(status, Status::Failed | Status::Declined));
+        let problems: Vec<_> = short.map(|(what, status)| format!("{what} is {status:?}")).collect();
         let passed = statuses.values().filter(|status| **status == Status::Passed).count();
         let verdict = Verdict::of(passed, problems.len());
         Ok(MatrixReport { verdict, ran: vec![lane.name.clone()], not_run: Vec::new(), problems })
@@ -91,9 +94,9 @@ impl Matrix {
         if page != render::render(&self.plan.models, &columns) {
             problems.push(format!("{PAGE} differs from what the evidence gives: run `matrix --render`"));
         }
-        for Column { lane, evidence, is_stale } in &columns {
+        for Column { lane, evidence, is_stale, stale_models } in &columns {
             let (Some(stored), name) = (evidence, &lane.name) else { continue };
-            let (options, mut fresh) = match self.reopen(lane, options(&lane.device))? {
+            let (options, mut fresh) = match self.reopen(lane, stored, options(&lane.device))? {
                 Ok(opened) => opened,
                 Err(reason) => {
                     not_run.push((name.clone(), reason));
@@ -112,20 +115,20 @@ impl Matrix {
                     problems.push(format!("lane `{name}`: {what} is {before:?} in the evidence, and {now:?} here"));
                 }
             }
-            if *is_stale {
+            if *is_stale || !stale_models.is_empty() {
                 problems
                     .push(format!("lane `{name}` is stale and can run here: run `matrix --device {}`", lane.device));
             }
             ran.push(name.clone());
         }
-        let with_evidence = ran.len() + not_run.len();
-        Ok(MatrixReport { verdict: Verdict::of(with_evidence, problems.len()), ran, not_run, problems })
+        Ok(MatrixReport { verdict: Verdict::of(ran.len(), problems.len()), ran, not_run, problems })
     }
 
     /// The options and empty evidence for running `lane` here, or why it cannot run.
     fn reopen(
         &self,
         lane: &Lane,
+        stored: &Evidence,
         options: Option<ContextOptions>,
     ) -> Result<Result<(ContextOptions, Evidence), String>> {
         let Some(options) = options else { return Ok(Err("not asked for".to_owned())) };
@@ -133,8 +136,8 @@ impl Matrix {
             return Ok(Err(format!("this program has no device `{}`", lane.device)));
         }
         match self.identify(&options) {
-            Ok((here, evidence)) if here.name == lane.name => Ok(Ok((options, evidence))),
-            Ok((here, _)) => Ok(Err(format!("the device is in lane `{}` here", here.name))),
+            Ok((_, evidence)) if evidence.info.platform == stored.info.platform => Ok(Ok((options, evidence))),
+            Ok((_, evidence)) => Ok(Err(format!("the device's platform here is: {}", evidence.info.platform))),
             Err(error) if error.kind() == ErrorKind::Unavailable => Ok(Err(error.to_string())),
             Err(error) => Err(error),
         }
@@ -162,7 +165,9 @@ impl Matrix {
         tracing::info!("lane {}: {part}", evidence.lane);
         let context = Context::open(options)?;
         if let Some(model) = self.plan.models.iter().find(|model| model.name == part) {
-            evidence.models.insert(part.to_owned(), self.gate_model(&context, model)?);
+            let mut result = self.gate_model(&context, model)?;
+            result.inputs_sha256 = Some(model.inputs_sha256(&self.root)?);
+            evidence.models.insert(part.to_owned(), result);
         } else {
             let report = conform(&context, &ConformOptions::default())?;
             tracing::info!("{report}");
@@ -208,7 +213,7 @@ impl Matrix {
     fn column<'a>(&self, lane: &'a Lane) -> Result<Column<'a>> {
         let path = self.evidence_path(lane);
         let Some(evidence) = Evidence::read(&path)? else {
-            return Ok(Column { lane, evidence: None, is_stale: false });
+            return Ok(Column { lane, evidence: None, is_stale: false, stale_models: Vec::new() });
         };
         if (&evidence.lane, &evidence.device) != (&lane.name, &lane.device) {
             return Err(error_in(
@@ -217,7 +222,15 @@ impl Matrix {
             ));
         }
         let is_stale = evidence.sources_sha256 != lane.sources_sha256(&self.root)?;
-        Ok(Column { lane, evidence: Some(evidence), is_stale })
+        let mut stale_models = Vec::new();
+        for model in &self.plan.models {
+            if let Some(gated) = evidence.models.get(&model.name).and_then(|result| result.inputs_sha256.as_ref())
+                && *gated != model.inputs_sha256(&self.root)?
+            {
+                stale_models.push(model.name.clone());
+            }
+        }
+        Ok(Column { lane, evidence: Some(evidence), is_stale, stale_models })
     }
 }
 

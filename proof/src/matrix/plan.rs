@@ -7,6 +7,7 @@ use opsel_ops::{Error, Result};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
+use crate::Goldens;
 use crate::file::{error_in, read_versioned};
 
 const VERSION: u64 = 1;
@@ -85,6 +86,24 @@ impl Plan {
     }
 }
 
+impl Model {
+    /// A hash of what its gate is given. The goldens name their checkpoint, so they stand for it too.
+    pub(super) fn inputs_sha256(&self, root: &Path) -> Result<String> {
+        let rope = match self.rope {
+            Rope::Cache => "cache\n",
+            Rope::Direct => "direct\n",
+        };
+        let goldens = read_as_checked_in(&root.join(&self.goldens).join(Goldens::FILE))?;
+        Ok(format!("{:x}", Sha256::new().chain_update(rope).chain_update(goldens).finalize()))
+    }
+}
+
+fn read_as_checked_in(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = fs::read(path).map_err(|error| error_in(path, error))?;
+    bytes.retain(|&byte| byte != b'\r');
+    Ok(bytes)
+}
+
 impl Lane {
     pub(super) fn gates(&self, model: &Model) -> bool {
         self.models.as_ref().is_none_or(|names| names.contains(&model.name))
@@ -101,8 +120,7 @@ impl Lane {
         files.sort();
         let mut hash = Sha256::new();
         for name in files {
-            let mut bytes = fs::read(root.join(&name)).map_err(|error| error_in(&root.join(&name), error))?;
-            bytes.retain(|&byte| byte != b'\r');
+            let bytes = read_as_checked_in(&root.join(&name))?;
             hash.update(format!("{name} {}\n", bytes.len()));
             hash.update(bytes);
         }

@@ -7,6 +7,7 @@ use opsel_ops::Platform;
 use super::evidence::{Evidence, Status};
 use super::plan::{Lane, Model};
 
+const STALE: &str = "⌛ stale";
 const INTRO: &str = "\
 # Support matrix
 
@@ -18,7 +19,8 @@ const INTRO: &str = "\
 | 🧪 simulator, 🧪 stand-in | Passed with real numbers, but not on that chip. |
 | ↩️ declined | Nothing was wrong, but the device declined a real model's shape, or left work to the host. |
 | ❌ failed | A wrong result, or an error. |
-| ⌛ stale | The lane's provider or sys crates have changed since it ran. |
+| ⌛ stale | The lane's provider or sys crates, or the model's goldens, have changed since it ran. |
+| no provider | The op falls back to the host. |
 | not run | There is no evidence. |
 ";
 
@@ -26,6 +28,8 @@ pub(super) struct Column<'a> {
     pub(super) lane: &'a Lane,
     pub(super) evidence: Option<Evidence>,
     pub(super) is_stale: bool,
+    /// The models whose goldens or settings have changed since it gated them.
+    pub(super) stale_models: Vec<String>,
 }
 
 impl Column<'_> {
@@ -34,7 +38,8 @@ impl Column<'_> {
         let found = self.evidence.as_ref().and_then(|evidence| Some((evidence.info.platform, result(evidence)?)));
         let (word, remark) = match found {
             None | Some((_, (Status::NotRun, _))) => return "not run".to_owned(),
-            Some(_) if self.is_stale => return "⌛ stale".to_owned(),
+            Some(_) if self.is_stale => return STALE.to_owned(),
+            Some((_, (Status::NoProvider, _))) => return "no provider".to_owned(),
             Some((Platform::Hardware, (Status::Passed, remark))) => ("✅ hardware".to_owned(), remark),
             Some((platform, (Status::Passed, remark))) => (format!("🧪 {platform}"), remark),
             Some((_, (Status::Declined, remark))) => ("↩️ declined".to_owned(), remark),
@@ -77,6 +82,9 @@ pub(super) fn render(models: &[Model], columns: &[Column<'_>]) -> String {
     });
     let model_rows = models.iter().map(|model| {
         row(&model.name, &|column| {
+            if column.stale_models.contains(&model.name) {
+                return STALE.to_owned();
+            }
             column.cell(|evidence| {
                 let result = evidence.models.get(&model.name)?;
                 Some((result.status, result.gate.as_ref().map(|gate| format!("{}/{}", gate.passed, gate.prompts))))

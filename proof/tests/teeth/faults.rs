@@ -38,6 +38,8 @@ plant! { FAULTS:
     PaddingInSoftmax = "padding-in-softmax" in PagedAttention on "tiny-mistral";
     ScaleDropped = "attention-scale-dropped" in PagedAttention on "tiny-mistral";
     NotCausal = "sees-one-future-key" in PagedAttention on "tiny-mistral";
+    NoMaximum = "softmax-subtracts-no-maximum" in PagedAttention on "tiny-mistral";
+    FirstGroup = "always-kv-group-0" in PagedAttention on "tiny-mistral";
     Interleaved = "interleaved-rope" in RopeFromCache on "tiny-mistral";
     Bf16Angles = "rope-angles-in-bf16" in RopeCosSinCache on "tiny-mistral";
     RowAsPosition = "rope-by-row-not-position" in RopeNeox on "tiny-mistral";
@@ -49,6 +51,7 @@ plant! { FAULTS:
     FirstRow = "gathers-first-rows" in GatherRows on "tiny-mistral";
     ClobbersPrevious = "kv-write-clobbers-previous-slot" in ReshapeAndCache on "tiny-mistral";
     ClobbersNext = "kv-write-clobbers-next-slot" in ReshapeAndCache on "tiny-mistral";
+    SloppyArgmax = "argmax-with-a-tolerance" in GreedyArgmax on "tiny-mistral";
     LastOfTie = "argmax-takes-last-of-tie" in GreedyArgmax on "tiny-mistral";
 }
 

@@ -64,7 +64,7 @@ provide!(GatherRows -> HostTensor, |call, args| {
 provide!(GreedyArgmax -> HostTensor, |call, args| {
     let best = |row: &[f32]| {
         let top = row.iter().copied().fold(f32::MIN, f32::max);
-        let mut tied = (0..row.len() as u32).filter(|&col| row[col as usize] == top);
+        let mut tied = (0..row.len() as u32).filter(|&col| row[col as usize] >= top - if is::<F, SloppyArgmax>() { 0.2 } else { 0.0 });
         if is::<F, LastOfTie>() { tied.next_back() } else { tied.next() }.unwrap_or(0)
     };
     let ids = call.tensor(args.logits)?.floats().chunks(args.logits.cols()).map(best).collect();
@@ -166,7 +166,7 @@ provide!(PagedAttention -> HostTensor, |call, args| {
     let window = args.window.map_or(usize::MAX, widen).max(1);
     let mut out = Vec::new();
     for sequence in args.step.sequences() {
-        let table = sequence.block_table(args.cache.group());
+        let table = sequence.block_table(if is::<F, FirstGroup>() { 0 } else { args.cache.group() });
         for (row, position) in sequence.rows().zip(sequence.positions()) {
             let oldest = (position + 1).saturating_sub(window).max(table.first() * block_size);
             let end = (position + 1 + usize::from(is::<F, NotCausal>())).min(sequence.positions().end);
@@ -179,7 +179,7 @@ provide!(PagedAttention -> HostTensor, |call, args| {
                 if is::<F, PaddingInSoftmax>() {
                     scores.resize(scores.len().next_multiple_of(32), 0.0);
                 }
-                let top = scores.iter().copied().fold(f32::MIN, f32::max);
+                let top = if is::<F, NoMaximum>() { 0.0 } else { scores.iter().copied().fold(f32::MIN, f32::max) };
                 let total: f32 = scores.iter().map(|score| (score - top).exp()).sum();
                 let weights: Vec<_> = scores.iter().map(|score| rig.dtype.round((score - top).exp() / total)).collect();
                 let feature = |i: usize| starts.iter().zip(&weights).map(|(start, w)| w * cache.values[start + i]).sum::<f32>();

@@ -55,7 +55,7 @@ impl Bench {
 #[test]
 fn conformance_catches_every_fault_in_both_classes_and_blames_no_honest_provider() {
     for (fault, bf16) in FAULTS.iter().flat_map(|fault| [(fault, false), (fault, true)]) {
-        let options = ConformOptions::default().op(Some(fault.op.into()));
+        let options = ConformOptions::default().op(fault.op);
         let report = conform(&Bench::with(fault, bf16).context(), &options).unwrap();
         let failures: Vec<_> = report.results.iter().filter(|result| result.status == CaseStatus::Failed).collect();
         assert_eq!(report.verdict, Verdict::Fail, "{} with bf16 {bf16}", fault.name);
@@ -63,7 +63,7 @@ fn conformance_catches_every_fault_in_both_classes_and_blames_no_honest_provider
 
         let (case, rerun) = (&failures[0].case, failures[0].rerun.as_ref().unwrap());
         assert_eq!(*rerun, format!("opsel conform --device rig --op {} --case {case}", fault.op));
-        let alone = conform(&Bench::with(fault, bf16).context(), &options.case(Some(case.clone()))).unwrap();
+        let alone = conform(&Bench::with(fault, bf16).context(), &options.case(case)).unwrap();
         assert_eq!((alone.failed, alone.passed), (1, 1), "{alone}");
         assert_eq!(alone.results[0].reason, failures[0].reason);
     }

@@ -1,0 +1,82 @@
+//! Paged caches and steps for cases.
+
+use rand::seq::SliceRandom;
+
+use super::Trial;
+use crate::{BlockTable, KvBlock, KvCache, Result, Sequence, Step};
+
+/// What unused cache slots hold. It is finite, as the stale keys and values of a real run are.
+const POISON: f32 = 512.0;
+
+/// How a case's sequences lie in one KV group.
+#[derive(Clone, Copy)]
+pub(crate) struct Paging {
+    pub(crate) group: usize,
+    pub(crate) kv_heads: usize,
+    pub(crate) head_dim: usize,
+    pub(crate) window: Option<usize>,
+    /// Whether each table is one run of blocks, or wanders through the pool.
+    pub(crate) contiguous: bool,
+}
+
+/// One KV group of a case: a cache, and each sequence's whole block table.
+pub(crate) struct PagedCache {
+    pub(crate) cache: KvCache,
+    pub(crate) window: Option<usize>,
+    tables: Vec<BlockTable>,
+}
+
+impl Trial<'_> {
+    /// A cache for sequences of these `lengths`. `key_and_value` gives each sequence's position its contents, and every
+    /// other slot holds poison. Two blocks belong to nobody.
+    pub(crate) fn paged_cache(
+        &mut self,
+        paging: Paging,
+        lengths: &[usize],
+        mut key_and_value: impl FnMut(&mut Self, usize, usize) -> Option<(Vec<f32>, Vec<f32>)>,
+    ) -> Result<PagedCache> {
+        let (block_size, dtype) = (self.block_size(), self.context.kv_dtype());
+        let blocks = lengths.iter().map(|length| length.div_ceil(block_size)).sum::<usize>() + 2;
+        let cache = self.context.kv_cache(blocks, paging.kv_heads, paging.head_dim, paging.group)?;
+        let mut order: Vec<u32> = (0..blocks as u32).collect();
+        order.rotate_left(1);
+        if !paging.contiguous {
+            order.shuffle(&mut self.rng);
+        }
+        let mut order = order.into_iter();
+        let mut table = |length: &usize| BlockTable::new(0, order.by_ref().take(length.div_ceil(block_size)).collect());
+        let tables: Vec<_> = lengths.iter().map(&mut table).collect();
+
+        let width = cache.layout().width();
+        let mut pool = vec![KvBlock::filled(cache.layout(), POISON); blocks];
+        for (sequence, (table, &length)) in tables.iter().zip(lengths).enumerate() {
+            for position in 0..length {
+                let Some((key, value)) = key_and_value(self, sequence, position) else { continue };
+                let slot = table.slot(position, block_size);
+                let (block, start) = (&mut pool[slot / block_size], slot % block_size * width);
+                for (row, given) in [(&mut block.keys, key), (&mut block.values, value)] {
+                    row[start..start + width].iter_mut().zip(given).for_each(|(to, from)| *to = dtype.round(from));
+                }
+            }
+        }
+        for (block, data) in pool.into_iter().enumerate() {
+            self.context.write_kv_uncounted(&cache, block, &data)?;
+            self.shadow.write(&cache, block, data, dtype);
+        }
+        Ok(PagedCache { cache, window: paging.window, tables })
+    }
+
+    /// A step over `groups`, of sequences given as their first position and number of tokens. Blocks wholly behind a
+    /// group's window are left out, as the engine leaves them out.
+    pub(crate) fn paged_step(&self, spans: &[(usize, usize)], groups: &[PagedCache]) -> Result<Step> {
+        let block_size = self.block_size();
+        let sequence = |(index, &(first, len)): (usize, &(usize, usize))| {
+            let held = |group: &PagedCache| {
+                let start = group.window.map_or(0, |window| (first + 1).saturating_sub(window) / block_size);
+                BlockTable::new(start, group.tables[index].blocks()[start..(first + len).div_ceil(block_size)].to_vec())
+            };
+            Sequence::new(vec![0; len], first).with_block_tables(groups.iter().map(held).collect())
+        };
+        Step::new(spans.iter().enumerate().map(sequence).collect(), block_size)
+    }
+}
