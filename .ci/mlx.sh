@@ -22,9 +22,10 @@ unpack_wheel() {
 # bindgen loads libclang. On macOS, the command line tools have it.
 find_libclang() {
   [[ $(uname -s) == Linux && -z ${LIBCLANG_PATH:-} ]] || return 0
-  if compgen -G '/usr/lib/llvm-*/lib/libclang*.so*' >/dev/null || compgen -G '/usr/lib*/libclang.so*' >/dev/null; then
-    return 0
-  fi
+  local pattern
+  for pattern in '/usr/lib/llvm-*/lib/libclang-[0-9]*.so*' '/usr/lib*/libclang.so*'; do
+    ! compgen -G "$pattern" >/dev/null || return 0
+  done
   if [[ ! -e $cache/libclang/lib/libclang.so ]]; then
     command -v micromamba >/dev/null || not_run "this lane needs libclang, or micromamba to install it"
     micromamba create -q -y -p "$cache/libclang" -c conda-forge libclang=19
