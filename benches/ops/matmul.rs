@@ -33,7 +33,9 @@ fn host_weight(shape: Shape, bits: usize) -> Result<HostWeight> {
 fn copies(context: &Context, shape: Shape, bits: usize) -> Result<Vec<Weight>> {
     let host = host_weight(shape, bits)?;
     let count = WORKING_SET.div_ceil(host.size_in_bytes() as usize);
-    (0..count).map(|_| context.weight(host.clone(), WeightRole::Matmul)).collect()
+    let weights = (0..count).map(|_| context.weight(host.clone(), WeightRole::Matmul)).collect();
+    context.sync()?;
+    weights
 }
 
 pub fn bench(criterion: &mut Criterion, context: &Context) -> Result<()> {

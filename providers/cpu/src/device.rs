@@ -3,6 +3,7 @@
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use opsel_ops::{
     DType, Device, DeviceInfo, DeviceOptions, Error, HostTensor, HostWeight, KvBlock, KvLayout, Platform, Precision,
@@ -12,6 +13,7 @@ use opsel_ops::{
 use crate::buffer::Recycler;
 use crate::pages::Arena;
 use crate::panels::Panels;
+use crate::repacker::Repacker;
 use crate::{CpuKvCache, CpuTensor, ThreadPool, kv};
 
 /// More threads than this is a mistake, and starting them could exhaust the machine.
@@ -23,6 +25,7 @@ const MAX_THREADS: usize = 1024;
 /// process's affinity mask and its container's CPU quota allow.
 pub struct Cpu {
     pool: ThreadPool,
+    repacker: Repacker,
     recycler: Rc<Recycler>,
     weight_arena: Arena,
     kv_arena: Arena,
@@ -57,7 +60,7 @@ pub struct CpuWeight(Prepared);
 
 enum Prepared {
     Vector(Vec<f32>),
-    Panels(Panels),
+    Panels(Arc<Panels>),
     /// Read where the checkpoint has it, so only the rows that are used enter memory.
     InPlace,
 }
@@ -97,9 +100,14 @@ impl Device for Cpu {
                 Error::input(format!("{threads} threads were asked for, expected 1 to {MAX_THREADS}"))
             })?,
         };
-        let pool =
-            ThreadPool::new(threads).map_err(|e| Error::device(format!("cannot start {threads} threads: {e}")))?;
-        Ok(Self { pool, recycler: Recycler::new(), weight_arena: Arena::new(64 << 20), kv_arena: Arena::new(16 << 20) })
+        let no_threads = |error| Error::device(format!("cannot start {threads} threads: {error}"));
+        Ok(Self {
+            pool: ThreadPool::new(threads).map_err(no_threads)?,
+            repacker: Repacker::new(threads.get() > 1).map_err(no_threads)?,
+            recycler: Recycler::new(),
+            weight_arena: Arena::new(64 << 20),
+            kv_arena: Arena::new(16 << 20),
+        })
     }
 
     fn info(&self) -> DeviceInfo {
@@ -144,15 +152,16 @@ impl Device for Cpu {
     }
 
     fn prepare_weight(&self, weight: &HostWeight, role: WeightRole) -> Result<CpuWeight> {
-        let prepared = match role {
-            WeightRole::Vector => Some(Prepared::Vector(weight.floats())),
-            WeightRole::Matmul => Panels::new(weight, &self.weight_arena, &self.pool)?.map(Prepared::Panels),
-            _ => None,
-        };
-        if prepared.is_some() {
-            weight.release();
+        if role == WeightRole::Vector {
+            return Ok(CpuWeight(Prepared::Vector(weight.floats())));
         }
-        Ok(CpuWeight(prepared.unwrap_or(Prepared::InPlace)))
+        if role == WeightRole::Matmul
+            && let Some(panels) = Panels::new(weight, &self.weight_arena)?.map(Arc::new)
+        {
+            self.repacker.push(&panels, &self.pool);
+            return Ok(CpuWeight(Prepared::Panels(panels)));
+        }
+        Ok(CpuWeight(Prepared::InPlace))
     }
 
     fn new_kv(&self, layout: &KvLayout) -> Result<CpuKvCache> {
@@ -165,6 +174,11 @@ impl Device for Cpu {
 
     fn write_kv(&self, cache: &mut CpuKvCache, block: usize, data: &KvBlock) -> Result<()> {
         cache.write(self, block, data)
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.repacker.finish(&self.pool);
+        Ok(())
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {

@@ -46,6 +46,8 @@ mod pages;
 mod panels;
 mod pool;
 mod providers;
+mod repacker;
+mod scratch;
 mod simd;
 
 pub use buffer::CpuTensor;

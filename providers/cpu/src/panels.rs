@@ -15,8 +15,12 @@
 //! Each group of quantised inputs starts with its 16 scales and 16 biases.
 
 use std::array::from_fn;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use opsel_ops::{AffineWeight, DType, HostTensor, HostWeight, Result, Shape};
+use parking_lot::Mutex;
 
 use crate::ThreadPool;
 use crate::pages::{Arena, Region};
@@ -52,37 +56,50 @@ pub(crate) enum Format {
     Affine { bits: usize, group_size: usize, scales: Float },
 }
 
+impl Format {
+    /// `None` for a format that no kernel reads.
+    #[inline]
+    pub(crate) fn of(weight: &HostWeight) -> Option<Self> {
+        match weight {
+            HostWeight::Dense(tensor) => Float::of(tensor).map(Self::Dense),
+            HostWeight::Affine(affine) => {
+                let (bits, group_size, scales) = (affine.bits(), affine.group_size(), Float::of(affine.scales())?);
+                matches!((bits, group_size), (4 | 8, 32 | 64 | 128)).then_some(Self::Affine {
+                    bits,
+                    group_size,
+                    scales,
+                })
+            }
+            _ => None,
+        }
+    }
+}
+
+/// A matmul weight on its way from the checkpoint's layout to panels.
 pub(crate) struct Panels {
-    region: Region,
-    panel_lines: usize,
+    host: HostWeight,
+    /// The memory for the panels until they are complete. Whoever fills it holds the lock.
+    unfilled: Mutex<Option<Region>>,
+    filled: OnceLock<Region>,
+    read_in_place: AtomicBool,
+    pub(crate) panel_lines: usize,
     pub(crate) shape: Shape,
     pub(crate) format: Format,
 }
 
 impl Panels {
-    /// Repacks `weight`, or returns `None` when no kernel reads its format.
-    pub(crate) fn new(weight: &HostWeight, arena: &Arena, pool: &ThreadPool) -> Result<Option<Self>> {
-        let shape = weight.shape();
-        let build = |format, panel_lines: usize, pack: &(dyn Fn(usize, &mut [Line]) + Sync)| {
-            let mut region = arena.take(shape.rows().div_ceil(LANES) * panel_lines)?;
-            pool.for_each_chunk(region.lines_mut(), panel_lines, pack);
-            Ok(Self { region, panel_lines, shape, format })
+    /// Reserves memory for `weight`, or returns `None` when no kernel reads its format.
+    pub(crate) fn new(weight: &HostWeight, arena: &Arena) -> Result<Option<Self>> {
+        let (Some(format), shape) = (Format::of(weight), weight.shape()) else { return Ok(None) };
+        let panel_lines = match format {
+            Format::Dense(float) => shape.cols().next_multiple_of(LANES) / 2 * float.pair_lines(),
+            Format::Affine { bits, group_size, scales } => {
+                shape.cols() / group_size * scales.pair_lines() + shape.cols() * bits / 32
+            }
         };
-        match weight {
-            HostWeight::Dense(tensor) => Float::of(tensor).map(|float| {
-                let lines = shape.cols().next_multiple_of(LANES) / 2 * float.pair_lines();
-                build(Format::Dense(float), lines, &|panel, out| pack_dense(tensor, float, panel, out))
-            }),
-            HostWeight::Affine(affine) => Float::of(affine.scales()).map(|scales| {
-                let (bits, group_size) = (affine.bits(), affine.group_size());
-                let lines = shape.cols() / group_size * scales.pair_lines() + shape.cols() * bits / 32;
-                build(Format::Affine { bits, group_size, scales }, lines, &|panel, out| {
-                    pack_affine(affine, scales, panel, out)
-                })
-            }),
-            _ => None,
-        }
-        .transpose()
+        let unfilled = Mutex::new(Some(arena.take(shape.rows().div_ceil(LANES) * panel_lines)?));
+        let (host, filled, read_in_place) = (weight.clone(), OnceLock::new(), AtomicBool::new(false));
+        Ok(Some(Self { host, unfilled, filled, read_in_place, panel_lines, shape, format }))
     }
 
     #[inline(always)]
@@ -90,24 +107,54 @@ impl Panels {
         self.shape.rows().div_ceil(LANES)
     }
 
-    #[inline(always)]
-    pub(crate) fn view(&self) -> PanelView<'_> {
-        PanelView { lines: self.region.lines(), panel_lines: self.panel_lines, outputs: self.shape.rows() }
+    /// Writes one panel, from the checkpoint.
+    pub(crate) fn pack(&self, panel: usize, out: &mut [Line]) {
+        match (&self.host, self.format) {
+            (HostWeight::Dense(tensor), Format::Dense(float)) => pack_dense(tensor, float, panel, out),
+            (HostWeight::Affine(affine), Format::Affine { scales, .. }) => pack_affine(affine, scales, panel, out),
+            _ => unreachable!("the format is that of the weight"),
+        }
     }
-}
 
-/// What a task needs of [`Panels`].
-#[derive(Clone, Copy)]
-pub(crate) struct PanelView<'a> {
-    lines: &'a [Line],
-    panel_lines: usize,
-    pub(crate) outputs: usize,
-}
+    /// All panels, for a call. The first call that finds them incomplete gets `None` and packs each as it goes, in
+    /// cache, which is much faster than writing to new memory. The second completes them.
+    #[inline]
+    pub(crate) fn for_call(&self, pool: &ThreadPool) -> Option<&[Line]> {
+        if self.filled.get().is_none() && self.read_in_place.swap(true, Relaxed) {
+            self.repack(pool);
+        }
+        self.filled.get().map(Region::lines)
+    }
 
-impl<'a> PanelView<'a> {
-    #[inline(always)]
-    pub(crate) fn panel(self, index: usize) -> &'a [Line] {
-        &self.lines[index * self.panel_lines..][..self.panel_lines]
+    /// Lets the checkpoint's pages go, if the panels are complete.
+    pub(crate) fn release_host(&self) {
+        if self.filled.get().is_some() {
+            self.host.release();
+        }
+    }
+
+    pub(crate) fn repack(&self, pool: &ThreadPool) {
+        self.fill(|lines| {
+            pool.for_each_chunk(lines, self.panel_lines, |panel, out| self.pack(panel, out));
+            true
+        });
+    }
+
+    /// Repacks on this thread alone, and gives up for good once `proceed` says so.
+    pub(crate) fn repack_while(&self, proceed: impl Fn() -> bool) {
+        self.fill(|lines| {
+            let wanted = lines.chunks_mut(self.panel_lines).enumerate().take_while(|_| proceed());
+            wanted.for_each(|(panel, out)| self.pack(panel, out));
+            proceed()
+        });
+    }
+
+    fn fill(&self, complete: impl FnOnce(&mut [Line]) -> bool) {
+        let mut unfilled = self.unfilled.lock();
+        if let Some(region) = unfilled.take_if(|region| complete(region.lines_mut())) {
+            self.filled.get_or_init(|| region);
+            self.release_host();
+        }
     }
 }
 

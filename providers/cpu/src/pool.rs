@@ -221,8 +221,9 @@ impl ThreadPool {
         self.busy.set(false);
         if shared.panicked.load(Relaxed) {
             shared.panicked.store(false, Relaxed);
-            let payload = shared.panic.lock().take();
-            payload.into_iter().for_each(|payload| resume_unwind(payload));
+            if let Some(payload) = shared.panic.lock().take() {
+                resume_unwind(payload);
+            }
         }
     }
 

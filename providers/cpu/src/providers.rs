@@ -6,6 +6,7 @@ use opsel_ops::*;
 
 use crate::kernels::rowwise::{self, for_each_row};
 use crate::kernels::{attention, matmul};
+use crate::panels::Format;
 use crate::simd::{self, Simd};
 use crate::{Cpu, CpuTensor};
 
@@ -80,12 +81,7 @@ fn by_rows<S: Simd>(s: S, cpu: &Cpu, shape: Shape, kernel: impl Fn(usize, &mut [
 impl CpuOp for Matmul {
     #[inline]
     fn accepts(args: &MatmulArgs<'_>) -> Result<(), Decline> {
-        let known = match args.weight.host() {
-            HostWeight::Dense(_) => true,
-            HostWeight::Affine(affine) => matches!((affine.bits(), affine.group_size()), (4 | 8, 32 | 64 | 128)),
-            _ => false,
-        };
-        Decline::unless(known, "no kernel for this weight format")
+        Decline::unless(Format::of(args.weight.host()).is_some(), "no kernel for this weight format")
     }
 
     fn run<S: Simd>(s: S, call: &Call<'_, Cpu>, args: &MatmulArgs<'_>) -> Result<CpuTensor> {

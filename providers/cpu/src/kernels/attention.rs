@@ -5,16 +5,15 @@
 //! Each segment gives a partial softmax, and partials are merged in order. So a query's result is the same, bit for
 //! bit, in any tile, and whether its segments ran on one thread or on many.
 
-use std::cell::RefCell;
 use std::ops::Range;
 
-use bytemuck::Zeroable;
 use opsel_ops::{BlockTable, PagedAttentionArgs, Result};
 
 use super::dense::accumulate;
 use crate::kv::BLOCK;
 use crate::pool::Disjoint;
-use crate::simd::{Halves, LANES, Lanes, Line, Simd, Tile, prefetch};
+use crate::scratch::with_scratch;
+use crate::simd::{Halves, LANES, Lanes, Simd, Tile, prefetch};
 use crate::{Cpu, CpuKvCache};
 
 /// Positions in a segment. A tile's scores for one segment stay in the first-level cache.
@@ -25,10 +24,6 @@ const TILES_PER_THREAD: usize = 4;
 
 /// Below this many products of a query feature with a key, the caller works alone.
 const SERIAL_WORK: usize = 1 << 13;
-
-thread_local! {
-    static SCRATCH: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) };
-}
 
 /// Up to a tile of queries that read the same KV head.
 struct Queries<'a> {
@@ -103,15 +98,6 @@ pub(crate) fn attend<S: Simd>(
         attention.by_segment(cpu, &tiles)?;
     }
     Ok(())
-}
-
-fn with_scratch<R>(vectors: usize, work: impl FnOnce(&mut [Lanes]) -> R) -> R {
-    SCRATCH.with_borrow_mut(|lines| {
-        if lines.len() < vectors {
-            lines.resize(vectors, Line::zeroed());
-        }
-        work(bytemuck::cast_slice_mut(&mut lines[..vectors]))
-    })
 }
 
 impl<S: Simd> Attention<'_, S> {

@@ -1,5 +1,6 @@
 //! The loops that every weight format shares: pack the activations into tiles, then run tiles against panels.
 
+use std::iter::StepBy;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
@@ -8,11 +9,12 @@ use opsel_ops::Result;
 use super::affine::Affine;
 use super::dense::{Bf16, Dense, F16, F32};
 use crate::Cpu;
-use crate::panels::{Float, Format, PanelView, Panels};
+use crate::panels::{Float, Format, Panels};
 use crate::pool::Disjoint;
+use crate::scratch::with_scratch;
 use crate::simd::{LANES, Line, Simd, Tile};
 
-/// Panels in a task. They lie far apart, and the next task continues each of them: a core reads several long streams
+/// The most panels in a task. They lie far apart, and the next task continues each of them: a core reads several long streams
 /// much faster than one.
 const STRIP: usize = 4;
 
@@ -107,10 +109,9 @@ impl Strips {
         self.shares * self.per_share
     }
 
-    /// The strip holds every `per_share`th panel of this range.
-    fn span(self, strip: usize) -> Range<usize> {
-        let share = strip / self.per_share;
-        share * self.panels / self.shares + strip % self.per_share..(share + 1) * self.panels / self.shares
+    fn panels(self, strip: usize) -> StepBy<Range<usize>> {
+        let (share, start) = (strip / self.per_share, |share: usize| share * self.panels / self.shares);
+        (start(share) + strip % self.per_share..start(share + 1)).step_by(self.per_share)
     }
 }
 
@@ -156,7 +157,9 @@ fn run<S: Simd, K: Microkernel<S>>(
         cpu.pool().for_each_chunk(packed, tile_len, pack);
     }
 
-    let blocks = tiles.count().div_ceil(TILES_PER_TASK);
+    let lines = weight.for_call(cpu.pool());
+    // A strip that has to be packed first is packed once, for all rows.
+    let blocks = if lines.is_some() { tiles.count().div_ceil(TILES_PER_TASK) } else { 1 };
     let strips = match rows {
         // Bound by memory: each thread gets the same number of bytes, as several streams.
         ..=4 => Strips::new(weight.count(), cpu.pool().threads(), STRIP),
@@ -165,60 +168,73 @@ fn run<S: Simd, K: Microkernel<S>>(
         _ => Strips::new(weight.count(), 1, STRIP),
     };
     // The closure owns all that it needs: each reference to the caller's stack would cost a worker a cache miss.
-    let (packed, weight, out) = (&*packed, weight.view(), Disjoint::new(out));
+    let (packed, out, outputs, len) = (&*packed, Disjoint::new(out), weight.shape.rows(), weight.panel_lines);
     cpu.pool().for_each(strips.count() * blocks, move |task| {
-        let (span, block) = (strips.span(task % strips.count()), task / strips.count());
-        for tile in block * tiles.count() / blocks..(block + 1) * tiles.count() / blocks {
-            let (x, rows, span) = (&packed[tile * tile_len..], tiles.rows(tile), span.clone());
-            let stride = strips.per_share;
-            K::shape(rows.len(), Product { s, kernel, x, runs, rows, weight, span, stride, out: &out });
+        let (numbers, block) = (strips.panels(task % strips.count()), task / strips.count());
+        let multiply = |panels: &[Panel<'_>]| {
+            for tile in block * tiles.count() / blocks..(block + 1) * tiles.count() / blocks {
+                let (x, rows) = (&packed[tile * tile_len..], tiles.rows(tile));
+                K::shape(rows.len(), Product { s, kernel, x, runs, rows, panels, outputs, out: &out });
+            }
+        };
+        let count = numbers.len();
+        match lines {
+            Some(lines) => multiply(&strip(numbers.map(|number| (number, &lines[number * len..][..len])))[..count]),
+            None => with_scratch(count * len, |scratch| {
+                numbers.clone().zip(scratch.chunks_mut(len)).for_each(|(number, out)| weight.pack(number, out));
+                multiply(&strip(numbers.zip(scratch.chunks(len)))[..count]);
+            }),
         }
     });
+    if lines.is_none() {
+        // The repacking may have ended meanwhile, and this call mapped the pages again.
+        weight.release_host();
+    }
     Ok(())
 }
 
-/// One tile of rows against every `stride`th panel of `span`. No two products share an output.
+/// A panel's number and its lines.
+type Panel<'a> = (usize, &'a [Line]);
+
+#[inline(always)]
+fn strip<'a>(mut panels: impl Iterator<Item = Panel<'a>>) -> [Panel<'a>; STRIP] {
+    std::array::from_fn(|_| panels.next().unwrap_or_default())
+}
+
+/// One tile of rows against one strip. No two products share an output.
 struct Product<'a, S: Simd, K: Microkernel<S>> {
     s: S,
     kernel: K,
     x: &'a [K::Packed],
     runs: usize,
     rows: Range<usize>,
-    weight: PanelView<'a>,
-    span: Range<usize>,
-    stride: usize,
+    panels: &'a [Panel<'a>],
+    outputs: usize,
     out: &'a Disjoint<'a, f32>,
 }
 
 impl<S: Simd, K: Microkernel<S>> Tile for Product<'_, S, K> {
     #[inline(always)]
     fn run<const ROWS: usize, const COLS: usize>(self) {
-        let Self { s, kernel, x, runs, rows, weight, span, stride, out } = self;
-        let (x, outputs) = (&x.as_chunks::<ROWS>().0[..runs], weight.outputs);
+        let Self { s, kernel, x, runs, rows, panels, outputs, out } = self;
+        let x = &x.as_chunks::<ROWS>().0[..runs];
         s.enter(
             #[inline(always)]
             move || {
-                let mut first = span.start;
-                while first < span.end {
-                    // Past the end of the span, the first panel is multiplied again and the result dropped.
-                    let mut panels = [weight.panel(first); COLS];
-                    for (col, panel) in panels.iter_mut().enumerate().skip(1) {
-                        if first + col * stride < span.end {
-                            *panel = weight.panel(first + col * stride);
+                for panels in panels.chunks(COLS) {
+                    // Spare columns multiply the first panel again, and their results are dropped.
+                    let mut lines = [panels[0].1; COLS];
+                    for (lines, panel) in lines.iter_mut().zip(panels) {
+                        *lines = panel.1;
+                    }
+                    let sums = kernel.multiply(s, x, lines);
+                    for (col, (number, _)) in panels.iter().enumerate().take(COLS) {
+                        let (output, len) = (number * LANES, LANES.min(outputs - number * LANES));
+                        for (sums, row) in sums.iter().zip(rows.clone()) {
+                            // SAFETY: these rows of this panel belong to this product alone.
+                            s.store_some(sums[col], unsafe { out.slice(row * outputs + output, len) });
                         }
                     }
-                    let sums = kernel.multiply(s, x, panels);
-                    for col in 0..COLS {
-                        if first + col * stride < span.end {
-                            let output = (first + col * stride) * LANES;
-                            let len = LANES.min(outputs - output);
-                            for (sums, row) in sums.iter().zip(rows.clone()) {
-                                // SAFETY: these rows of this panel belong to this product alone.
-                                s.store_some(sums[col], unsafe { out.slice(row * outputs + output, len) });
-                            }
-                        }
-                    }
-                    first += COLS * stride;
                 }
             },
         );
