@@ -24,6 +24,7 @@ FLASH_ATTENTION = ["off", "on"]
 CLEARLY_SLOWER = 0.85
 SHORT_PROMPT = "The capital of France is"
 SHORT_PROMPT_TOKENS = 5
+SETTLE_SECONDS = 2.5
 
 
 @dataclass(frozen=True)
@@ -97,11 +98,20 @@ def run(*command: object) -> str:
 
 
 def starts_per_second(*command: object) -> float:
-    """Over a whole process, exit included. A first run warms the file cache."""
+    """From the start of a process to its first output. An earlier run warms the file cache."""
     run(*command)
+    # A virtual machine may hand freed memory back to its host. A user's start pays for that too.
+    time.sleep(SETTLE_SECONDS)
+    words = [str(word) for word in command]
     start = time.perf_counter()
-    run(*command)
-    return 1 / (time.perf_counter() - start)
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout is not None
+        printed = process.stdout.read(1)
+        seconds = time.perf_counter() - start
+        process.stdout.read()
+    if process.returncode != 0 or not printed:
+        sys.exit(f"{' '.join(words)} printed nothing or failed")
+    return 1 / seconds
 
 
 def made_once(path: Path, make: Callable[[Path], object]) -> Path:
@@ -174,15 +184,12 @@ class Programs:
 
     def time_llama_cpp(self, gguf: Path, work: Work, flash_attention: str) -> float:
         shared = ["-m", gguf, "-t", self.threads, "-fa", flash_attention, "-ngl", 0]
-        bench = [self.llama_bin / "llama-bench", *shared, "-r", 1, "-o", "json"]
+        bench = [self.llama_bin / "llama-bench", *shared, "-r", 1, "-o", "jsonl"]
         if work.is_start:
             return starts_per_second(*bench, "-p", SHORT_PROMPT_TOKENS, "-n", 0, "--no-warmup")
         if work.batch == 1:
-            return float(
-                json.loads(run(*bench, "-p", work.prefill, "-n", work.decode, "-d", work.depth))[0][
-                    "avg_ts"
-                ]
-            )
+            sizes = ["-p", work.prefill, "-n", work.decode, "-d", work.depth]
+            return float(json.loads(run(*bench, *sizes))["avg_ts"])
         # This program needs a prompt: each sequence gets one token, which is not timed.
         sizes = [
             "-npp",
