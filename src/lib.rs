@@ -8,6 +8,8 @@ pub mod cli;
 
 #[cfg(feature = "metal")]
 use opsel_metal as _;
+#[cfg(feature = "tenstorrent")]
+use opsel_tenstorrent as _;
 
 pub use opsel_cpu as cpu;
 pub use opsel_models as models;
