@@ -43,15 +43,19 @@ fn read(bytes: &[u8]) {
     black_box(folded);
 }
 
-#[inline(always)]
 fn multiply_add() {
-    let (mut sums, half) = (black_box([1.0f32; SUMS]), black_box(0.5));
-    for _ in 0..ROUNDS {
-        for sum in &mut sums {
-            *sum = sum.mul_add(half, half);
-        }
-    }
-    black_box(sums);
+    vectorised(
+        #[inline(always)]
+        || {
+            let (mut sums, half) = (black_box([1.0f32; SUMS]), black_box(0.5));
+            for _ in 0..ROUNDS {
+                for sum in &mut sums {
+                    *sum = sum.mul_add(half, half);
+                }
+            }
+            black_box(sums);
+        },
+    );
 }
 
 fn on_each(threads: usize, work: impl Fn(usize) + Sync) {
@@ -86,6 +90,6 @@ pub fn bench(criterion: &mut Criterion, threads: usize) {
     });
     let flops = (2 * SUMS * ROUNDS * threads) as u64;
     group.throughput(Throughput::Elements(flops)).bench_function("multiply-add", |b| {
-        b.iter(|| on_each(threads, |_| vectorised(multiply_add)));
+        b.iter(|| on_each(threads, |_| multiply_add()));
     });
 }

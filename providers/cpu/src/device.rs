@@ -50,6 +50,10 @@ impl Cpu {
         self.recycler.take(len, true)
     }
 
+    pub(crate) fn repacker(&self) -> &Repacker {
+        &self.repacker
+    }
+
     pub(crate) fn kv_arena(&self) -> &Arena {
         &self.kv_arena
     }

@@ -15,6 +15,7 @@
 //! Each group of quantised inputs starts with its 16 scales and 16 biases.
 
 use std::array::from_fn;
+use std::hint::black_box;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -140,13 +141,29 @@ impl Panels {
         });
     }
 
-    /// Repacks on this thread alone, and gives up for good once `proceed` says so.
+    /// Repacks on this thread alone, and gives up when `proceed` says so.
     pub(crate) fn repack_while(&self, proceed: impl Fn() -> bool) {
         self.fill(|lines| {
-            let wanted = lines.chunks_mut(self.panel_lines).enumerate().take_while(|_| proceed());
-            wanted.for_each(|(panel, out)| self.pack(panel, out));
-            proceed()
+            lines.chunks_mut(self.panel_lines).enumerate().all(|(panel, out)| {
+                self.pack(panel, out);
+                proceed()
+            })
         });
+    }
+
+    /// Takes the page faults of a mapped checkpoint now.
+    pub(crate) fn map_host(&self) {
+        // What Linux maps of a cached file in one fault.
+        const FAULT_AROUND: usize = 64 << 10;
+        let tensor = match &self.host {
+            HostWeight::Dense(tensor) => tensor,
+            HostWeight::Affine(affine) => affine.codes(),
+            _ => return,
+        };
+        // Under the lock, so that no page is mapped again after its release.
+        if let Some(_unfilled) = &*self.unfilled.lock() {
+            black_box(tensor.bytes().iter().step_by(FAULT_AROUND).copied().max());
+        }
     }
 
     fn fill(&self, complete: impl FnOnce(&mut [Line]) -> bool) {

@@ -217,7 +217,7 @@ fn a_weight_gives_the_same_bits_before_and_after_its_repacking() {
             let panels = Panels::new(&host, &Arena::new(0)).unwrap().unwrap();
             // Interrupted after two panels, as when the device closes.
             let asked = Cell::new(0);
-            panels.repack_while(|| asked.replace(asked.get() + 1) < 2);
+            panels.repack_while(|| asked.replace(asked.get() + 1) < 1);
             let [in_place, repacked] = [f32::NAN, 0.0].map(|stale| {
                 let mut out = vec![stale; rows * 150];
                 matmul(Portable, &cpu, &noise(1, rows * 128), &panels, &mut out).unwrap();

@@ -158,6 +158,9 @@ fn run<S: Simd, K: Microkernel<S>>(
     }
 
     let lines = weight.for_call(cpu.pool());
+    if lines.is_none() {
+        cpu.repacker().stand_down();
+    }
     // A strip that has to be packed first is packed once, for all rows.
     let blocks = if lines.is_some() { tiles.count().div_ceil(TILES_PER_TASK) } else { 1 };
     let strips = match rows {

@@ -44,7 +44,8 @@ impl Simd for Avx512 {
             1 => tile.run::<1, 4>(),
             2 | 3 => tile.run::<3, 4>(),
             4 => tile.run::<4, 4>(),
-            5..=8 => tile.run::<8, 2>(),
+            5 | 6 => tile.run::<6, 2>(),
+            7 | 8 => tile.run::<8, 2>(),
             _ => tile.run::<12, 2>(),
         }
     }
