@@ -8,13 +8,16 @@ use crate::erased::typed;
 use crate::host::Access;
 use crate::observer::Replay;
 use crate::stats::SiteCounts;
-use crate::{Call, CallEvent, Context, Decline, Error, Host, Op, Output, Provider, REFERENCE_DEVICE, Result, registry};
+use crate::{
+    Call, CallEvent, Context, Decline, Error, Host, Observer, Op, Output, Provider, REFERENCE_DEVICE, Result, registry,
+};
 
 /// The provider name under which stats and observers show a fallback.
 pub const HOST_PROVIDER: &str = "host";
 
 type Spec<O> = <<O as Op>::Output as Output>::Spec;
-type Run<O> = fn(&Context, &<O as Op>::Args<'_>, Spec<O>) -> Result<<O as Op>::Output>;
+/// The last argument adds the site to an error. Adding it afterwards would copy every output once more.
+type Run<O> = fn(&Context, &<O as Op>::Args<'_>, &Spec<O>, &dyn Fn(Error) -> Error) -> Result<<O as Op>::Output>;
 
 /// A provider of `O` without its device's type.
 pub(crate) struct Candidate<O: Op> {
@@ -30,9 +33,10 @@ impl<O: Op> Candidate<O> {
             accepts: |device, args| {
                 P::accepts(device.downcast_ref().ok_or_else(|| Decline::new("wrong device"))?, args)
             },
-            run: |context, args, spec| {
-                let call = Call { context, device: typed(context.device()? as &dyn Any)? };
-                Ok(O::Output::from_device::<P::Device>(context, spec, P::run(&call, args)?))
+            run: |context, args, spec, blame| {
+                let call = Call { context, device: context.device().and_then(|device| typed(device)).map_err(blame)? };
+                let stored = P::run(&call, args).map_err(blame)?;
+                Ok(O::Output::from_device::<P::Device>(context, *spec, stored))
             },
         }
     }
@@ -43,7 +47,9 @@ impl<O: Op> Candidate<O> {
             return Ok(vec![Self {
                 name: REFERENCE_DEVICE,
                 accepts: |_, _| Ok(()),
-                run: |context, args, spec| run_reference::<O>(context, args, spec, Access::Resident),
+                run: |context, args, spec, blame| {
+                    run_reference::<O>(context, args, *spec, Access::Resident).map_err(blame)
+                },
             }]);
         }
         let available =
@@ -82,24 +88,30 @@ impl<O: Op> Site<O> {
     /// Validates the arguments and runs the first provider that accepts them, or else the reference on the host.
     #[inline]
     pub fn call(&self, args: O::Args<'_>) -> Result<O::Output> {
-        let spec = O::validate(&args).map_err(|cause| self.failed(None, cause))?;
+        // Borrowed where it lies: copying a value that was just written stalls the CPU for a quarter of a dispatch.
+        let validated = O::validate(&args);
+        let spec = match validated {
+            Ok(ref spec) => spec,
+            Err(cause) => return Err(self.failed(None, cause)),
+        };
         match self.context.0.observers.get() {
             None => self.select(&args, spec, &mut ""),
-            Some(observers) => {
-                let (start, mut provider) = (Instant::now(), "");
-                let output = self.select(&args, spec, &mut provider)?;
-                let call = Replay::<O> { args: &args };
-                let (context, site) = (&self.context, self.name.as_str());
-                let event =
-                    CallEvent { context, op: O::NAME, site, provider, start, call: &call, output: output.tensor() };
-                observers.iter().try_for_each(|observer| observer.observe(&event))?;
-                Ok(output)
-            }
+            Some(observers) => self.observed(observers, &args, spec),
         }
     }
 
+    #[cold]
+    fn observed(&self, observers: &[Rc<dyn Observer>], args: &O::Args<'_>, spec: &Spec<O>) -> Result<O::Output> {
+        let (start, mut provider) = (Instant::now(), "");
+        let output = self.select(args, spec, &mut provider)?;
+        let (context, site, call) = (&self.context, self.name.as_str(), Replay::<O> { args });
+        let event = CallEvent { context, op: O::NAME, site, provider, start, call: &call, output: output.tensor() };
+        observers.iter().try_for_each(|observer| observer.observe(&event))?;
+        Ok(output)
+    }
+
     #[inline]
-    fn select(&self, args: &O::Args<'_>, spec: Spec<O>, chosen: &mut &'static str) -> Result<O::Output> {
+    fn select(&self, args: &O::Args<'_>, spec: &Spec<O>, chosen: &mut &'static str) -> Result<O::Output> {
         let device = self.context.device()? as &dyn Any;
         let mut declines = Vec::new();
         for (candidate, counts) in self.candidates.iter().zip(&self.counts.providers) {
@@ -107,8 +119,9 @@ impl<O: Op> Site<O> {
                 Ok(()) => {
                     counts.select();
                     *chosen = candidate.name;
-                    let output = (candidate.run)(&self.context, args, spec);
-                    return output.map_err(|cause| self.failed(Some(candidate.name), cause));
+                    return (candidate.run)(&self.context, args, spec, &|cause| {
+                        self.failed(Some(candidate.name), cause)
+                    });
                 }
                 Err(decline) => {
                     counts.refuse(decline.to_string());
@@ -117,7 +130,7 @@ impl<O: Op> Site<O> {
             }
         }
         *chosen = HOST_PROVIDER;
-        self.fall_back(args, spec, &declines)
+        self.fall_back(args, *spec, &declines)
     }
 
     #[cold]

@@ -147,7 +147,7 @@ impl Trial<'_> {
                     return Ok(Outcome::Declined(decline.to_string()));
                 }
                 let downloaded = context.bytes_to_host();
-                let output = (candidate.run)(context, &args, spec)?;
+                let output = (candidate.run)(context, &args, &spec, &|cause| cause)?;
                 context.finish_step(output.tensor().as_slice())?;
                 if context.bytes_to_host() > downloaded {
                     return Err(Error::device("it downloaded a tensor: work on the device, or decline"));
