@@ -25,6 +25,11 @@ const SPINS: u32 = 512;
 /// How long a worker stays awake without a job. It covers the gap between two decode steps.
 const IDLE: Duration = Duration::from_micros(500);
 
+/// How long the caller polls for the last tasks. After that their thread has probably lost its core, so the caller
+/// naps: the kernel moves a waiting thread to an idle core, but not to one that only yields.
+const PATIENCE: Duration = Duration::from_micros(250);
+const NAP: Duration = Duration::from_micros(30);
+
 type Job<'a> = dyn Fn(usize) + Sync + 'a;
 
 /// The threads of a [`Cpu`](crate::Cpu) device. The calling thread is one of them; the others sleep when idle.
@@ -214,8 +219,13 @@ impl ThreadPool {
         let shared = &*self.shared;
         self.post(tasks, job);
         let settled = self.settled.get().wrapping_add(tasks - shared.drain(0));
+        let mut waiting_since = None;
         while !spin_until(|| shared.finished.0.load(Acquire) == settled) {
-            thread::yield_now();
+            if waiting_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
+                thread::yield_now();
+            } else {
+                thread::sleep(NAP);
+            }
         }
         self.settled.set(settled);
         self.busy.set(false);
