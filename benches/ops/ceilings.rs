@@ -1,6 +1,7 @@
 //! What the machine can do: the rate of reads from memory, and of f32 multiply-adds, where an "elem" is a FLOP.
 
 use std::hint::black_box;
+use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode, Throughput};
 use memmap2::MmapMut;
@@ -58,12 +59,15 @@ fn multiply_add() {
     );
 }
 
-fn on_each(threads: usize, work: impl Fn(usize) + Sync) {
+/// The time for every thread to do its work `times` times. Threads start once, since a new one can share a core for a
+/// while.
+fn on_each(threads: usize, times: u64, work: impl Fn(usize) + Sync) -> Duration {
+    let (start, repeat) = (Instant::now(), &|thread| (0..times).for_each(|_| work(thread)));
     std::thread::scope(|scope| {
-        let work = &work;
-        (1..threads).for_each(|thread| drop(scope.spawn(move || work(thread))));
-        work(0);
+        (1..threads).for_each(|thread| drop(scope.spawn(move || repeat(thread))));
+        repeat(0);
     });
+    start.elapsed()
 }
 
 fn filled_memory(len: usize) -> MmapMut {
@@ -76,7 +80,7 @@ fn filled_memory(len: usize) -> MmapMut {
 
 pub fn bench(criterion: &mut Criterion, threads: usize) {
     let mut group = criterion.benchmark_group("ceiling");
-    group.sampling_mode(SamplingMode::Flat);
+    group.sampling_mode(SamplingMode::Flat).sample_size(10).measurement_time(Duration::from_secs(2));
     let (share, mut memory) = (WORKING_SET / threads / 64 * 64, None);
     group.throughput(Throughput::BytesDecimal((share * threads) as u64)).bench_function("read", |b| {
         let memory = &*memory.get_or_insert_with(|| filled_memory(share * threads));
@@ -86,10 +90,10 @@ pub fn bench(criterion: &mut Criterion, threads: usize) {
                 || read(&memory[thread * share..][..share]),
             );
         };
-        b.iter(|| on_each(threads, work));
+        b.iter_custom(|times| on_each(threads, times, work));
     });
     let flops = (2 * SUMS * ROUNDS * threads) as u64;
     group.throughput(Throughput::Elements(flops)).bench_function("multiply-add", |b| {
-        b.iter(|| on_each(threads, |_| multiply_add()));
+        b.iter_custom(|times| on_each(threads, times, |_| multiply_add()));
     });
 }

@@ -69,7 +69,9 @@ where
     for<'a> O::Args<'a>: Copy,
 {
     let site = context.site::<O>("bench")?;
-    criterion.bench_function(&format!("dispatch/{name}"), |b| b.iter(|| site.call(black_box(args)).unwrap()));
+    site.call(args)?;
+    let call = || black_box(&site.call(black_box(args))).is_ok();
+    criterion.bench_function(&format!("dispatch/{name}"), |b| b.iter(call));
     Ok(())
 }
 
