@@ -16,7 +16,6 @@ use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const RESPONSE_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_REDIRECTS: usize = 5;
 
 pub(super) struct Client<'a> {
@@ -45,7 +44,8 @@ pub(super) fn is_hash(text: &str) -> bool {
 }
 
 impl<'a> Client<'a> {
-    pub fn new(endpoint: &'a str, token: Option<&'a str>, id: &'a str) -> Self {
+    /// A request fails once the hub has sent nothing for `patience`.
+    pub fn new(endpoint: &'a str, token: Option<&'a str>, id: &'a str, patience: Duration) -> Self {
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         #[cfg(target_vendor = "apple")]
         let tls = tls.provider(ureq::tls::TlsProvider::NativeTls);
@@ -58,7 +58,7 @@ impl<'a> Client<'a> {
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .http_status_as_error(false)
             .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_recv_response(Some(RESPONSE_TIMEOUT));
+            .timeout_per_read(Some(patience));
         Self { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/'), token, id }
     }
 
@@ -128,7 +128,8 @@ impl<'a> Client<'a> {
         if bar.is_hidden() {
             tracing::info!("downloading {} of {}", remote.name, self.id);
         }
-        have += io::copy(&mut bar.wrap_read(response.into_body().into_reader()), file)?;
+        let copied = io::copy(&mut bar.wrap_read(response.into_body().into_reader()), file);
+        have += copied.map_err(|error| io::Error::other(format!("{error}; the next try continues from there")))?;
         bar.finish_and_clear();
         match remote.size {
             Some(size) if size != have => Err(io::Error::other(format!("got {have} of {size} bytes; try again"))),

@@ -8,6 +8,7 @@ mod tests;
 use std::env;
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use opsel_ops::{Error, Result};
 
@@ -15,11 +16,15 @@ use crate::checkpoint::{CONFIG, Files, INDEX, OPTIONAL_FILES, Shards};
 use cache::Repository;
 use client::{Client, Listing};
 
+/// A mirror may fetch a whole file before it sends the first byte.
+const PATIENCE: Duration = Duration::from_secs(300);
+
 pub(crate) struct Hub {
     cache: PathBuf,
     endpoint: String,
     token: Option<String>,
     offline: bool,
+    patience: Duration,
 }
 
 /// Whether `text` has the form `owner/name`.
@@ -47,6 +52,7 @@ impl Hub {
             endpoint: text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()),
             token: text("HF_TOKEN").or_else(saved_token).map(|token| token.trim().to_owned()).filter(|t| !t.is_empty()),
             offline: ["1", "on", "yes", "true"].contains(&offline.as_str()),
+            patience: PATIENCE,
         })
     }
 
@@ -67,7 +73,7 @@ impl Hub {
                 self.cache.display()
             )));
         }
-        let client = Client::new(&self.endpoint, self.token.as_deref(), id);
+        let client = Client::new(&self.endpoint, self.token.as_deref(), id, self.patience);
         match (client.list(), cached) {
             (Ok(listing), _) => download(&client, &repository, &listing, check_config),
             (Err(error), Some(commit)) if repository.has_weights(&commit) => {

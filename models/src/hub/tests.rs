@@ -29,13 +29,19 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
+        Self::with_stalls(0)
+    }
+
+    /// The first `stalls` downloads of the weights fall silent before their last byte.
+    fn with_stalls(mut stalls: usize) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let requests = Arc::new(Mutex::new(Vec::new()));
         let log = requests.clone();
-        std::thread::spawn(move || listener.incoming().for_each(|stream| serve(stream.unwrap(), &log)));
+        std::thread::spawn(move || listener.incoming().for_each(|stream| serve(stream.unwrap(), &log, &mut stalls)));
         let cache = TempDir::new().unwrap();
-        let hub = Hub { cache: cache.path().to_owned(), endpoint, token: Some("secret".to_owned()), offline: false };
+        let token = Some("secret".to_owned());
+        let hub = Hub { cache: cache.path().to_owned(), endpoint, token, offline: false, patience: PATIENCE };
         Self { hub, requests, _cache: cache }
     }
 
@@ -54,7 +60,7 @@ impl Rig {
     }
 }
 
-fn serve(mut stream: TcpStream, log: &Mutex<Vec<String>>) {
+fn serve(mut stream: TcpStream, log: &Mutex<Vec<String>>, stalls: &mut usize) {
     let lines = BufReader::new(&stream).lines().map(Result::unwrap);
     let request = lines.take_while(|line| !line.is_empty()).map(|line| line + "\n").collect::<String>().to_lowercase();
     log.lock().unwrap().push(request.clone());
@@ -73,7 +79,15 @@ fn serve(mut stream: TcpStream, log: &Mutex<Vec<String>>) {
     let (etag, length) = (Sha256::digest(&body), body.len());
     let body = if request.starts_with("head") { "" } else { &body };
     let headers = format!("etag: \"{etag:x}\"\r\ncontent-length: {length}\r\nconnection: close");
-    stream.write_all(format!("HTTP/1.1 {status} -\r\n{headers}\r\n\r\n{body}").as_bytes()).unwrap();
+    let response = format!("HTTP/1.1 {status} -\r\n{headers}\r\n\r\n{body}");
+    if body == WEIGHTS && *stalls > 0 {
+        *stalls -= 1;
+        stream.write_all(&response.as_bytes()[..response.len() - 1]).unwrap();
+        // Until the client hangs up.
+        let _ = stream.peek(&mut [0]);
+    } else {
+        stream.write_all(response.as_bytes()).unwrap();
+    }
 }
 
 #[test]
@@ -102,6 +116,16 @@ fn an_interrupted_download_continues() {
     rig.leave_partial_download(&WEIGHTS[..9]);
     assert_eq!(fs::read_to_string(rig.snapshot().unwrap().join(SHARD)).unwrap(), WEIGHTS);
     assert!(rig.take_requests().contains("range: bytes=9-"));
+}
+
+#[test]
+fn a_stalled_download_fails_and_keeps_what_came() {
+    let mut rig = Rig::with_stalls(1);
+    rig.hub.patience = Duration::from_secs(3);
+    let error = rig.snapshot().unwrap_err().to_string();
+    assert!(error.contains(SHARD) && error.contains("timeout"), "{error}");
+    assert_eq!(fs::read_to_string(rig.snapshot().unwrap().join(SHARD)).unwrap(), WEIGHTS);
+    assert!(rig.take_requests().contains(&format!("range: bytes={}-", WEIGHTS.len() - 1)));
 }
 
 #[test]
