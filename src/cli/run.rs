@@ -69,6 +69,14 @@ enum Prompt {
 /// Both kinds of prompt in the order of the command line, which a derived parser loses.
 struct Prompts(Vec<Prompt>);
 
+impl Prompts {
+    /// Text with no more bytes than the model has positions is all but sure to be taken, so the weights may load while
+    /// it is tokenised. Other prompts are checked before memory is spent on them.
+    fn are_short_text(&self, checkpoint: &Checkpoint) -> bool {
+        self.0.iter().all(|prompt| matches!(prompt, Prompt::Text(text) if text.len() <= checkpoint.max_positions()))
+    }
+}
+
 impl FromArgMatches for Prompts {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let PromptFlags { prompt, prompt_ids } = PromptFlags::from_arg_matches(matches)?;
@@ -139,7 +147,12 @@ pub(super) fn run(args: &RunArgs, flags: &DeviceFlags, out: &mut Output) -> Resu
     let report = flags.with_context(|context| {
         args.record.around(context, || {
             let prepare = || args.requests(&checkpoint, sampling);
-            let (mut engine, requests) = Engine::load_while(context, &checkpoint, &options, prepare)?;
+            let (mut engine, requests) = if args.prompts.are_short_text(&checkpoint) {
+                Engine::load_while(context, &checkpoint, &options, prepare)?
+            } else {
+                let requests = prepare()?;
+                (Engine::load(context, &checkpoint, &options, &requests)?, requests)
+            };
             let mut transcript = Transcript::new(&requests, checkpoint.tokenizer()?, args);
             let mut batch = engine.start(&requests)?;
             while let Some(tokens) = batch.step()? {
@@ -186,17 +199,17 @@ impl RunArgs {
 
     fn requests(&self, checkpoint: &Checkpoint, sampling: Option<Sampling>) -> Result<Vec<Request>, Error> {
         let template = self.chat.then(|| checkpoint.chat_template()).transpose()?;
-        let tokenizer = checkpoint.tokenizer()?;
+        let tokenizer = || {
+            let model = self.model.display();
+            let absent = || Error::input(format!("{model} has no tokenizer.json; add it, or use --prompt-ids"));
+            checkpoint.tokenizer()?.ok_or_else(absent)
+        };
         let request = |prompt: &Prompt| {
-            let ids = match (prompt, tokenizer, &template) {
-                (Prompt::Ids(ids), _, _) => ids.clone(),
-                (Prompt::Text(text), Some(tokenizer), None) => tokenizer.encode(text)?,
-                (Prompt::Text(text), Some(tokenizer), Some(template)) => {
-                    tokenizer.encode_chat(template, &[Message::new("user", text)])?
-                }
-                (Prompt::Text(_), None, _) => {
-                    let model = self.model.display();
-                    return Err(Error::input(format!("{model} has no tokenizer.json; add it, or use --prompt-ids")));
+            let ids = match (prompt, &template) {
+                (Prompt::Ids(ids), _) => ids.clone(),
+                (Prompt::Text(text), None) => tokenizer()?.encode(text)?,
+                (Prompt::Text(text), Some(template)) => {
+                    tokenizer()?.encode_chat(template, &[Message::new("user", text)])?
                 }
             };
             let request = Request::new(ids, self.max_tokens)
