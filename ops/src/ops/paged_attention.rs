@@ -72,7 +72,7 @@ impl Op for PagedAttention {
         args.cache.check_step(args.step)?;
         for (index, sequence) in args.step.sequences().iter().enumerate() {
             let oldest = args.visible(sequence.positions().start).start;
-            if oldest / layout.block_size < sequence.block_table(args.cache.group()).first() {
+            if oldest < sequence.block_table(args.cache.group()).first().saturating_mul(layout.block_size) {
                 return Err(Error::input(format!("sequence {index} sees position {oldest}, whose block is gone")));
             }
         }
