@@ -10,12 +10,28 @@ use crate::inputs::WORKING_SET;
 
 /// A core reads faster from several streams than from one.
 const STREAMS: usize = 4;
-/// Independent sums: twelve 256-bit registers, which covers the latency of every multiply-add unit.
-const SUMS: usize = 96;
+/// Registers of independent sums: enough to cover the latency of every multiply-add unit.
+const REGISTERS: usize = 12;
 const ROUNDS: usize = 4_000_000;
 
-/// Runs `kernel`, which must be inlined, with the widest vectors that pay on this CPU.
+fn has_avx512() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Runs `kernel`, which must be inlined, with this CPU's widest vectors.
 fn vectorised(kernel: impl FnOnce()) {
+    #[cfg(target_arch = "x86_64")]
+    if has_avx512() {
+        #[target_feature(enable = "avx512f")]
+        fn compiled(kernel: impl FnOnce()) {
+            kernel();
+        }
+        // SAFETY: the CPU has the feature.
+        return unsafe { compiled(kernel) };
+    }
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
         #[target_feature(enable = "avx2,fma")]
@@ -44,7 +60,7 @@ fn read(bytes: &[u8]) {
     black_box(folded);
 }
 
-fn multiply_add() {
+fn multiply_add<const SUMS: usize>() {
     vectorised(
         #[inline(always)]
         || {
@@ -92,7 +108,9 @@ pub fn bench(criterion: &mut Criterion, threads: usize) {
         };
         b.iter_custom(|times| on_each(threads, times, work));
     });
-    let flops = (2 * SUMS * ROUNDS * threads) as u64;
+    let (lanes, multiply_add): (usize, fn()) =
+        if has_avx512() { (16, multiply_add::<{ 16 * REGISTERS }>) } else { (8, multiply_add::<{ 8 * REGISTERS }>) };
+    let flops = (2 * lanes * REGISTERS * ROUNDS * threads) as u64;
     group.throughput(Throughput::Elements(flops)).bench_function("multiply-add", |b| {
         b.iter_custom(|times| on_each(threads, times, |_| multiply_add()));
     });

@@ -1,7 +1,7 @@
 //! Benchmarks of the selector and the CPU providers: `cargo bench --bench ops -- [FILTER]`.
 //!
 //! `OPSEL_BENCH_THREADS` sets the threads, and `OPSEL_BENCH_DISABLE` takes a list of providers as `--disable` does,
-//! so `avx512` measures the next tier.
+//! to measure a lower tier.
 
 mod attention;
 mod ceilings;
