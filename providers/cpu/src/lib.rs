@@ -1,4 +1,4 @@
-//! The device `cpu`, with a provider for every op in each tier: `avx512`, `avx2`, `neon` and `portable`.
+//! The device `cpu`, with a provider for every op in each tier: `avx512-vnni`, `avx512`, `avx2`, `neon` and `portable`.
 //!
 //! Linking the crate registers them, and the selector takes the best tier that the machine has. Another crate adds a
 //! provider without `unsafe`, through [`Cpu::floats`], [`CpuTensor::values`] and the [`ThreadPool`]:

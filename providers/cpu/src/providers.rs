@@ -63,7 +63,9 @@ macro_rules! tier {
 }
 
 #[cfg(target_arch = "x86_64")]
-tier!(simd::Avx512, "avx512", 20, "AVX-512 F, BW, DQ, VL or VNNI");
+tier!(simd::Avx512<true>, "avx512-vnni", 30, "AVX-512 F, BW, DQ, VL or VNNI");
+#[cfg(target_arch = "x86_64")]
+tier!(simd::Avx512<false>, "avx512", 20, "AVX-512 F, BW, DQ or VL");
 #[cfg(target_arch = "x86_64")]
 tier!(simd::Avx2, "avx2", 10, "AVX2, FMA or F16C");
 #[cfg(target_arch = "aarch64")]

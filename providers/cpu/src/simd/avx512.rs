@@ -1,19 +1,29 @@
-//! AVX-512 with VNNI: Ice Lake, Zen 4 and later.
+//! AVX-512: Skylake Xeons and later. With `VNNI`, an integer dot product is one instruction: Cascade Lake, Zen 4.
 
 use std::arch::x86_64::*;
 
 use super::{Halves, LANES, Lanes, Line, Simd, Tile, intrinsics};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512<const VNNI: bool>(());
 
-impl Simd for Avx512 {
+/// Makes the compiler finish a sum here. Left alone, it regroups integer sums into more registers than there are.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn settled(mut sum: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) sum, options(nostack, readonly, preserves_flags)) };
+    sum
+}
+
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const FLOAT_ROWS: usize = 12;
     const INT_ROWS: usize = 8;
-    const BYTE_OFFSET: f32 = 0.0;
+    const BYTE_OFFSET: f32 = if VNNI { 0.0 } else { 128.0 };
 
     type F = __m512;
     type Bytes = __m512i;
+    /// Without VNNI, pairs of i16 for nibbles, where 16 products of at most 15 × 127 fit; otherwise i32.
     type Dot = __m512i;
 
     #[inline]
@@ -22,19 +32,24 @@ impl Simd for Avx512 {
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         present.then_some(Self(()))
     }
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         #[inline(never)]
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
         fn compiled<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn compiled_with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
         // SAFETY: `detect` found the features.
-        unsafe { compiled(kernel) }
+        unsafe { if VNNI { compiled_with_vnni(kernel) } else { compiled(kernel) } }
     }
 
     /// Up to 24 of the 32 registers hold sums. Tall tiles spread the cost of widening a weight over more rows.
@@ -98,11 +113,26 @@ impl Simd for Avx512 {
             let words = _mm512_load_si512(from.0.as_ptr().cast());
             _mm512_and_si512(if high { _mm512_srli_epi32::<4>(words) } else { words }, _mm512_set1_epi8(0xf))
         }
-        fn bytes(from: &Line) -> __m512i { _mm512_load_si512(from.0.as_ptr().cast()) }
+        fn bytes(from: &Line) -> __m512i {
+            let bytes = _mm512_load_si512(from.0.as_ptr().cast());
+            if VNNI { bytes } else { _mm512_xor_si512(bytes, _mm512_set1_epi8(i8::MIN)) }
+        }
         fn dot_zero() -> __m512i { _mm512_setzero_si512() }
         fn dot<const BITS>(sum: __m512i, weights: __m512i, x: u32) -> __m512i {
-            _mm512_dpbusd_epi32(sum, weights, _mm512_set1_epi32(x.cast_signed()))
+            let x = _mm512_set1_epi32(x.cast_signed());
+            if VNNI {
+                _mm512_dpbusd_epi32(sum, weights, x)
+            } else if BITS == 4 {
+                settled(_mm512_add_epi16(sum, _mm512_maddubs_epi16(weights, x)))
+            } else {
+                // With the weight's sign moved to `x`, a pair of products is at most 2 × 128 × 127 and fits an i16.
+                let signed = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(weights), _mm512_setzero_si512(), x);
+                let pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(weights), signed);
+                settled(_mm512_add_epi32(sum, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
+            }
         }
-        fn dot_to_f32<const BITS>(sum: __m512i) -> __m512 { _mm512_cvtepi32_ps(sum) }
+        fn dot_to_f32<const BITS>(sum: __m512i) -> __m512 {
+            _mm512_cvtepi32_ps(if !VNNI && BITS == 4 { _mm512_madd_epi16(sum, _mm512_set1_epi16(1)) } else { sum })
+        }
     }
 }
