@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What every lane that builds a sys crate needs. They source this file.
+# What every job that builds a sys crate needs. They source this file.
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/opsel-ci
 
 not_run() {
@@ -15,7 +15,7 @@ find_libclang() {
     ! compgen -G "$pattern" >/dev/null || return 0
   done
   if [[ ! -e $cache/libclang/lib/libclang.so ]]; then
-    command -v micromamba >/dev/null || not_run "this lane needs libclang, or micromamba to install it"
+    command -v micromamba >/dev/null || not_run "this job needs libclang, or micromamba to install it"
     micromamba create -q -y -p "$cache/libclang" -c conda-forge libclang=19
   fi
   export LIBCLANG_PATH=$cache/libclang/lib

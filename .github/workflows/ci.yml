@@ -9,22 +9,22 @@ permissions:
   contents: read
 
 jobs:
-  lane:
-    name: ${{ matrix.lane }} on ${{ matrix.os }}
+  script:
+    name: ${{ matrix.job }} on ${{ matrix.os }}
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { lane: lint, os: ubuntu-24.04 }
-          - { lane: workflow, os: ubuntu-24.04 }
-          - { lane: cpu, os: ubuntu-24.04 }
-          - { lane: cpu, os: ubuntu-24.04-arm }
-          - { lane: arm, os: ubuntu-24.04 }
-          - { lane: mlx, os: ubuntu-24.04 }
-          - { lane: mlx, os: macos-15 }
-          - { lane: macos-cross, os: ubuntu-24.04 }
+          - { job: lint, os: ubuntu-24.04 }
+          - { job: workflow, os: ubuntu-24.04 }
+          - { job: cpu, os: ubuntu-24.04 }
+          - { job: cpu, os: ubuntu-24.04-arm }
+          - { job: arm, os: ubuntu-24.04 }
+          - { job: mlx, os: ubuntu-24.04 }
+          - { job: mlx, os: macos-15 }
+          - { job: macos-cross, os: ubuntu-24.04 }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -34,9 +34,9 @@ jobs:
       - run: rustup toolchain install 1.94 --profile default && rustup default 1.94
       - uses: Swatinem/rust-cache@v2
         with:
-          key: ${{ matrix.lane }}
-      # Run directly, a lane that cannot run exits 3, so its job is never green.
-      - run: bash .ci/lanes/${{ matrix.lane }}
+          key: ${{ matrix.job }}
+      # Run directly, a script that cannot run exits 3, so its job is never green.
+      - run: bash .ci/jobs/${{ matrix.job }}
 
   # Hosted runners have no TT-NN. Set the repository variable to the label of a runner whose environment names an SDK.
   tenstorrent:
@@ -45,4 +45,4 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
-      - run: bash .ci/lanes/tenstorrent
+      - run: bash .ci/jobs/tenstorrent
