@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes the parity gate's goldens with `transformers` in f32. See docs/goldens.md."""
+"""Writes goldens for `opsel gate` and `opsel diff` with `transformers`. See docs/goldens.md."""
 
 import argparse
 import io
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import transformers
 
+import activations
 import checkpoint
 from checkpoint import InputError
 
@@ -62,23 +63,47 @@ def teacher_forced(model: Any, prompt: list[int], tokens: list[int]) -> torch.Te
     return logits.double().log_softmax(-1)
 
 
+def provenance_of(name: str, folder: Path) -> dict[str, Any]:
+    return {
+        "oracle": "transformers",
+        "oracle_version": transformers.__version__,
+        "dtype": "float32",
+        "model": folder.resolve().name if Path(name).is_dir() else name,
+        "weights_sha256": checkpoint.weights_sha256(folder),
+        "config": checkpoint.read_json(folder / "config.json"),
+    }
+
+
+def write_activations(
+    model: Any, folder: Path, provenance: dict[str, Any], prompts: list[list[int]], out: Path
+) -> None:
+    stored = ((name, tensor) for name, _, tensor in checkpoint.stored_tensors(folder))
+    content = activations.record(model, max(prompts, key=len), stored)
+    header = {"version": activations.FORMAT_VERSION, "provenance": provenance}
+    checkpoint.write_compact_json(out / "activations.json", header | content)
+    print(f"wrote {out / 'activations.json'}")
+
+
 def write_goldens(name: str, out: Path) -> None:
     folder = checkpoint.locate(name)
-    model = checkpoint.load_model(folder)
+    model, provenance = checkpoint.load_model(folder), provenance_of(name, folder)
+    prompts = gate_prompts(folder, model.config.vocab_size)
     goldens = {
         "version": FORMAT_VERSION,
-        "provenance": {
-            "oracle": "transformers",
-            "oracle_version": transformers.__version__,
-            "dtype": "float32",
-            "model": folder.resolve().name if Path(name).is_dir() else name,
-            "weights_sha256": checkpoint.weights_sha256(folder),
-            "config": checkpoint.read_json(folder / "config.json"),
-        },
-        "prompts": [greedy(model, ids) for ids in gate_prompts(folder, model.config.vocab_size)],
+        "provenance": provenance,
+        "prompts": [greedy(model, ids) for ids in prompts],
     }
     checkpoint.write_compact_json(out / "goldens.json", goldens)
     print(f"wrote {out / 'goldens.json'}")
+    write_activations(model, folder, provenance, prompts, out)
+
+
+def add_activations(name: str, goldens: Path) -> None:
+    """Writes activations.json beside goldens of this checkpoint, which stay as they are."""
+    folder = checkpoint.locate(name)
+    prompts = read_prompts(goldens / "goldens.json", folder)
+    model = checkpoint.load_model(folder)
+    write_activations(model, folder, provenance_of(name, folder), prompts, goldens)
 
 
 def read_prompts(goldens_path: Path, folder: Path) -> list[list[int]]:
@@ -137,18 +162,23 @@ def write_pair(name: str, goldens: Path, lane: str) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    goldens = commands.add_parser("goldens", help="write DIR/goldens.json")
+    goldens = commands.add_parser("goldens", help="write goldens.json and activations.json")
     goldens.add_argument("--out", type=Path, required=True, metavar="DIR")
     pair = commands.add_parser("pair", help="turn a lane's bootstrap into its golden pair")
-    pair.add_argument("--goldens", type=Path, required=True, metavar="DIR")
     pair.add_argument("--lane", required=True, help="such as cpu or tenstorrent-simulator")
-    for command in (goldens, pair):
+    add = commands.add_parser("activations", help="add activations.json to existing goldens")
+    for command in (pair, add):
+        command.add_argument("--goldens", type=Path, required=True, metavar="DIR")
+    for command in (goldens, pair, add):
         command.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face id")
     args = parser.parse_args()
     try:
         if args.command == "pair":
             return 0 if write_pair(args.model, args.goldens, args.lane) else 1
-        write_goldens(args.model, args.out)
+        if args.command == "activations":
+            add_activations(args.model, args.goldens)
+        else:
+            write_goldens(args.model, args.out)
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

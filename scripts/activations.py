@@ -1,0 +1,176 @@
+"""Samples what goes into and comes out of each module of a `transformers` model.
+
+`opsel diff --goldens` compares a model with these samples. docs/goldens.md gives the format.
+"""
+
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+FORMAT_VERSION = 1
+ROWS = 8
+COLUMNS = 16
+# Values are stored as whole multiples of this share of their row's scale.
+UNIT = 1e-4
+
+
+@dataclass
+class Sample:
+    """Some columns of an activation, for every token."""
+
+    width: int
+    values: torch.Tensor
+    # The root mean square of each whole row, or of its sampled part where that is larger.
+    scales: torch.Tensor
+
+
+# A module's name, and "input" or "output".
+Place = tuple[str, str]
+
+
+def columns(width: int) -> list[int]:
+    rng = random.Random(width)
+    return sorted(sorted(range(width), key=lambda _: rng.random())[:COLUMNS])
+
+
+def sample(value: Any, tokens: int) -> Sample | None:
+    """`None` unless `value` holds floats for each token, as ids and one expert's rows do not."""
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+        return None
+    if value.dim() < 2 or tokens not in value.shape[:-1]:
+        return None
+    rows = value.movedim(value.shape.index(tokens), 0).reshape(tokens, -1)
+    values = rows[:, columns(rows.shape[1])].double()
+    scales = torch.maximum(rows.square().mean(1), values.square().mean(1)).sqrt()
+    return Sample(rows.shape[1], values, torch.where(scales > 0, scales, 1.0))
+
+
+def find_layers(model: Any) -> list[str]:
+    """The names of the decoder's layers, which are the items of its outermost list."""
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.ModuleList):
+            return [f"{name}.{index}" for index in range(len(module))]
+    return []
+
+
+@torch.inference_mode()
+def trace(
+    model: Any, prompt: list[int], kv: torch.dtype, outputs: torch.dtype
+) -> dict[Place, Sample]:
+    """Samples the layers and the modules that own weights, in the order that they finish.
+
+    Keys and values are rounded to `kv`, and those modules' results to `outputs`.
+    """
+    layers = find_layers(model)
+    samples: dict[Place, Sample] = {}
+
+    def look(name: str, _: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+        if isinstance(output, torch.Tensor):
+            output = output.to(outputs).float()
+        if name in layers:
+            seen = {"output": output[0] if isinstance(output, tuple) else output}
+        else:
+            # What a router's tuple holds differs from family to family, so it is left out.
+            seen = {"input": inputs[0] if inputs else None, "output": output}
+        for side, value in seen.items():
+            if found := sample(value, len(prompt)):
+                samples.setdefault((name, side), found)
+        return output
+
+    cache = transformers.DynamicCache(config=model.config)
+    store = cache.update
+    cache.update = lambda keys, values, *rest, **named: store(
+        keys.to(kv).float(), values.to(kv).float(), *rest, **named
+    )
+    hooks = [
+        module.register_forward_hook(partial(look, name))
+        for name, module in model.named_modules()
+        if name in layers or list(module.parameters(recurse=False))
+    ]
+    logits = model(torch.tensor([prompt]), cache=cache, use_cache=True).logits
+    for hook in hooks:
+        hook.remove()
+    look("logits", None, (), logits)
+    return samples
+
+
+def stored_names(model: Any, stored: Iterable[tuple[str, torch.Tensor]]) -> dict[int, str]:
+    """The checkpoint's name for each parameter, by its `id`, where it holds it as one tensor."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    names: dict[int, str] = {}
+    renamed = []
+    for name, tensor in stored:
+        spellings = (name, f"{model.base_model_prefix}.{name}")
+        same = [parameters[spelling] for spelling in spellings if spelling in parameters]
+        if same:
+            names.setdefault(id(same[0]), name)
+        else:
+            renamed.append((name, tensor))
+    # `transformers` renames some tensors as it loads them, such as Mixtral's router.
+    for parameter in (p for p in model.parameters() if id(p) not in names):
+        for name, tensor in renamed:
+            if tensor.shape == parameter.shape and torch.equal(tensor.float(), parameter):
+                names[id(parameter)] = name
+                break
+    return names
+
+
+def noise(exact: Sample, rounded: Sample) -> float:
+    """The error that nine rows in ten stay under."""
+    errors = (rounded.values - exact.values).square().mean(1).sqrt() / exact.scales
+    return float(f"{errors.nan_to_num(1.0, 1.0).quantile(0.9):.2g}")
+
+
+def record(
+    model: Any, prompt: list[int], stored: Iterable[tuple[str, torch.Tensor]]
+) -> dict[str, Any]:
+    """The content of activations.json, but for its provenance."""
+    exact = trace(model, prompt, torch.float32, torch.float32)
+    full = trace(model, prompt, torch.float16, torch.float32)
+    reduced = trace(model, prompt, torch.bfloat16, torch.bfloat16)
+    rows = sorted({max((index + 1) * len(prompt) // ROWS - 1, 0) for index in range(ROWS)})
+
+    samples: list[dict[str, Any]] = []
+    # One module's output is often the next one's input, and is then stored once.
+    numbers: dict[bytes, int] = {}
+    sides: dict[str, dict[str, int]] = {}
+    for place, found in exact.items():
+        number = numbers.setdefault(found.values.numpy().tobytes(), len(samples))
+        sides.setdefault(place[0], {})[place[1]] = number
+        if number == len(samples):
+            scales = [float(f"{scale:.4g}") for scale in found.scales[rows].tolist()]
+            units = found.values[rows] / torch.tensor(scales).double()[:, None] / UNIT
+            samples.append(
+                {
+                    "width": found.width,
+                    "noise": {
+                        "full": noise(found, full.get(place, found)),
+                        "reduced": noise(found, reduced.get(place, found)),
+                    },
+                    "scales": scales,
+                    "values": units.round().long().tolist(),
+                }
+            )
+
+    logits = sides.pop("logits")["output"]
+    layers, names = find_layers(model), stored_names(model, stored)
+
+    def describe(name: str) -> dict[str, Any]:
+        around = (i for i, layer in enumerate(layers) if f"{name}.".startswith(f"{layer}."))
+        parameters = model.get_submodule(name).parameters(recurse=False)
+        tensors = [names[id(parameter)] for parameter in parameters if id(parameter) in names]
+        return {"name": name, "layer": next(around, None), "tensors": tensors} | sides[name]
+
+    return {
+        "prompt_ids": prompt,
+        "rows": rows,
+        "columns": {width: columns(width) for width in sorted({s["width"] for s in samples})},
+        "modules": [describe(name) for name in sides],
+        "logits": logits,
+        "samples": samples,
+    }
