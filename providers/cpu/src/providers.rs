@@ -20,6 +20,9 @@ trait Tier: Simd {
 
 /// An op on the CPU, in any tier.
 trait CpuOp: Op {
+    /// Whether it may multiply integers. Otherwise tiers with the same float instructions share its code.
+    const INTEGERS: bool = false;
+
     fn accepts(_args: &Self::Args<'_>) -> Result<(), Decline> {
         Ok(())
     }
@@ -44,7 +47,8 @@ impl<S: Tier, O: CpuOp> Provider<O> for Tiered<S> {
     }
 
     fn run(call: &Call<'_, Cpu>, args: &O::Args<'_>) -> Result<<O::Output as Output>::On<Cpu>> {
-        O::run(S::detect().ok_or_else(|| Error::device(format!("this CPU lacks {}", S::NEEDS)))?, call, args)
+        let s = S::detect().ok_or_else(|| Error::device(format!("this CPU lacks {}", S::NEEDS)))?;
+        if O::INTEGERS { O::run(s, call, args) } else { O::run(s.floats(), call, args) }
     }
 }
 
@@ -81,6 +85,8 @@ fn by_rows<S: Simd>(s: S, cpu: &Cpu, shape: Shape, kernel: impl Fn(usize, &mut [
 }
 
 impl CpuOp for Matmul {
+    const INTEGERS: bool = true;
+
     #[inline]
     fn accepts(args: &MatmulArgs<'_>) -> Result<(), Decline> {
         Decline::unless(Format::of(args.weight.host()).is_some(), "no kernel for this weight format")

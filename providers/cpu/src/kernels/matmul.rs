@@ -54,9 +54,9 @@ pub(super) trait Microkernel<S: Simd>: Copy + Sync {
 /// `out = x · weightᵀ`.
 pub(crate) fn matmul<S: Simd>(s: S, cpu: &Cpu, x: &[f32], weight: &Panels, out: &mut [f32]) -> Result<()> {
     match weight.format {
-        Format::Dense(Float::F32) => run(s, Dense(F32), cpu, x, weight, out),
-        Format::Dense(Float::F16) => run(s, Dense(F16), cpu, x, weight, out),
-        Format::Dense(Float::Bf16) => run(s, Dense(Bf16), cpu, x, weight, out),
+        Format::Dense(Float::F32) => run(s.floats(), Dense(F32), cpu, x, weight, out),
+        Format::Dense(Float::F16) => run(s.floats(), Dense(F16), cpu, x, weight, out),
+        Format::Dense(Float::Bf16) => run(s.floats(), Dense(Bf16), cpu, x, weight, out),
         Format::Affine { bits: 4, group_size, scales } => {
             run(s, Affine::<4> { group_size, scales }, cpu, x, weight, out)
         }

@@ -48,6 +48,7 @@ impl Simd for Avx2 {
     const INT_ROWS: usize = 4;
     const BYTE_OFFSET: f32 = 128.0;
 
+    type Floats = Self;
     type F = Floats;
     type Bytes = Ints;
     /// Pairs of i16 for nibbles, where 16 products of at most 15 × 127 fit; i32 for bytes.
@@ -58,6 +59,11 @@ impl Simd for Avx2 {
         let present =
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
         present.then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn floats(self) -> Self {
+        self
     }
 
     #[inline(always)]

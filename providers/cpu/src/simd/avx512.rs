@@ -21,6 +21,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const INT_ROWS: usize = 8;
     const BYTE_OFFSET: f32 = if VNNI { 0.0 } else { 128.0 };
 
+    type Floats = Avx512<false>;
     type F = __m512;
     type Bytes = __m512i;
     /// Without VNNI, pairs of i16 for nibbles, where 16 products of at most 15 × 127 fit; otherwise i32.
@@ -34,6 +35,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             && is_x86_feature_detected!("avx512vl")
             && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         present.then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn floats(self) -> Avx512<false> {
+        Avx512(())
     }
 
     #[inline(always)]

@@ -50,6 +50,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// What [`Simd::bytes`] subtracts from each weight.
     const BYTE_OFFSET: f32;
 
+    /// The lowest tier with the same float instructions. Kernels that need no others are compiled for it alone.
+    type Floats: Simd;
     /// 16 × f32.
     type F: Copy;
     /// 16 × 4 small integer weights.
@@ -58,6 +60,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     type Dot: Copy;
 
     fn detect() -> Option<Self>;
+    fn floats(self) -> Self::Floats;
     /// Runs `kernel` in a function of its own that is compiled for this tier.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
     /// Runs `tile` at this tier's best shape for `rows` rows of f32 sums.

@@ -56,6 +56,7 @@ impl Simd for Neon {
     const INT_ROWS: usize = 4;
     const BYTE_OFFSET: f32 = 128.0;
 
+    type Floats = Self;
     type F = Floats;
     type Bytes = Bytes;
     type Dot = Ints;
@@ -63,6 +64,11 @@ impl Simd for Neon {
     #[inline]
     fn detect() -> Option<Self> {
         (is_aarch64_feature_detected!("neon") && is_aarch64_feature_detected!("dotprod")).then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn floats(self) -> Self {
+        self
     }
 
     #[inline(always)]

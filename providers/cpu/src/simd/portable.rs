@@ -31,6 +31,7 @@ impl Simd for Portable {
     const INT_ROWS: usize = 2;
     const BYTE_OFFSET: f32 = 0.0;
 
+    type Floats = Self;
     type F = Lanes;
     type Bytes = [u32; LANES];
     /// Exact: 32 products of at most 255 × 127 stay below 2²⁴. Baseline x86-64 has no 32-bit integer multiply.
@@ -39,6 +40,11 @@ impl Simd for Portable {
     #[inline]
     fn detect() -> Option<Self> {
         Some(Self)
+    }
+
+    #[inline(always)]
+    fn floats(self) -> Self {
+        self
     }
 
     #[inline(never)]
