@@ -51,13 +51,14 @@ pub struct Sequence {
     first_position: usize,
     first_row: usize,
     block_tables: Vec<BlockTable>,
-    wants_logits: bool,
+    /// How many of its last tokens need logits.
+    logits: usize,
 }
 
 impl Sequence {
     /// `tokens`, of which the first stands at `first_position`.
     pub fn new(tokens: Vec<u32>, first_position: usize) -> Self {
-        Self { tokens, first_position, first_row: 0, block_tables: Vec::new(), wants_logits: false }
+        Self { tokens, first_position, first_row: 0, block_tables: Vec::new(), logits: 0 }
     }
 
     /// Sets its block table for each KV group.
@@ -67,7 +68,12 @@ impl Sequence {
 
     /// Says whether its last token needs logits.
     pub fn with_logits(self, wants_logits: bool) -> Self {
-        Self { wants_logits, ..self }
+        Self { logits: wants_logits.into(), ..self }
+    }
+
+    /// Asks for the logits of each of its tokens.
+    pub fn with_all_logits(self) -> Self {
+        Self { logits: self.tokens.len(), ..self }
     }
 
     /// Its rows in the step's activations.
@@ -139,9 +145,7 @@ impl Step {
             sequence.first_row = tokens.len();
             tokens.extend(&sequence.tokens);
             positions.extend(sequence.positions().map(|position| position as u32));
-            if sequence.wants_logits {
-                logit_rows.push(tokens.len() as u32 - 1);
-            }
+            logit_rows.extend((tokens.len() - sequence.logits..tokens.len()).map(|row| row as u32));
         }
         Ok(Self {
             groups: (0..group_count).map(|group| map_slots(&sequences, group, block_size)).collect::<Result<_>>()?,

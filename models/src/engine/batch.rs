@@ -1,5 +1,7 @@
 //! A ragged batch, in which each sequence starts and finishes on its own.
 
+mod score;
+
 use opsel_ops::{BlockTable, Error, Result, Sequence, Step};
 
 use super::blocks::HeldBlocks;
