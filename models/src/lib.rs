@@ -23,6 +23,7 @@ mod checkpoint;
 mod decoder;
 mod engine;
 mod hub;
+mod inspect;
 mod layers;
 mod loader;
 mod op_counts;

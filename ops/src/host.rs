@@ -21,11 +21,13 @@ pub struct Host<'a> {
     pub(crate) precision: Precision,
     /// In a check, each tensor that was read, with its values.
     pub(crate) inputs: Vec<(Tensor, HostTensor)>,
+    /// In a check, each weight that was read.
+    pub(crate) weights: Vec<HostWeight>,
 }
 
 impl<'a> Host<'a> {
     pub(crate) fn new(context: &'a Context, access: Access<'a>) -> Self {
-        Self { context, access, precision: context.device_precision(), inputs: Vec::new() }
+        Self { context, access, precision: context.device_precision(), inputs: Vec::new(), weights: Vec::new() }
     }
 
     /// The values of a tensor.
@@ -44,6 +46,9 @@ impl<'a> Host<'a> {
     /// A weight as the checkpoint stores it, whatever the device made of it.
     pub fn weight<'w>(&mut self, weight: &'w Weight) -> &'w HostWeight {
         self.precision = self.precision.max(weight.precision);
+        if let Access::Check(_) = self.access {
+            self.weights.push(weight.host().clone());
+        }
         weight.host()
     }
 

@@ -22,6 +22,8 @@ mod device;
 mod erased;
 mod error;
 mod host;
+#[doc(hidden)]
+pub mod inspect;
 mod kv;
 mod observer;
 mod op;

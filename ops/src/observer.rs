@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use crate::conformance::{Deviation, Expected, ShadowKv};
+use crate::inspect::Operands;
 use crate::{Context, Op, Result, Tensor};
 
 /// Sees each call of a context just after it ran. See [`Context::observe`].
@@ -14,6 +15,7 @@ pub trait Observer {
 /// A call's arguments without their op's type.
 pub(crate) trait AnyCall {
     fn arguments(&self) -> String;
+    fn operands(&self, context: &Context) -> Result<Operands>;
     fn replay(&self, context: &Context, shadow: &mut ShadowKv) -> Result<Expected>;
 }
 
@@ -27,6 +29,10 @@ impl<O: Op> AnyCall for Replay<'_, '_, O> {
         let text = format!("{:?}", self.args);
         let fields = text.split_once(" { ").and_then(|(_, rest)| rest.strip_suffix(" }"));
         fields.unwrap_or(&text).to_owned()
+    }
+
+    fn operands(&self, context: &Context) -> Result<Operands> {
+        Operands::of::<O>(context, self.args)
     }
 
     fn replay(&self, context: &Context, shadow: &mut ShadowKv) -> Result<Expected> {

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod backend_proof;
+mod blind_spots;
 mod conform;
 mod diff;
 mod file;
@@ -9,6 +10,7 @@ mod gate;
 mod junit;
 mod lane;
 mod matrix;
+mod module_diff;
 mod prompts;
 mod trace;
 mod verdict;
@@ -20,5 +22,6 @@ pub use gate::{Agreement, Bootstrap, GateReport, Goldens, PairResult, PromptResu
 pub use junit::{JunitCase, write_junit};
 pub use lane::lane_name;
 pub use matrix::{Matrix, MatrixReport};
+pub use module_diff::{Activations, ComparedModule, ModuleDiffReport, Side, diff_modules};
 pub use trace::Trace;
 pub use verdict::Verdict;

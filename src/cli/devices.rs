@@ -1,10 +1,22 @@
 //! `opsel devices`
 
-use opsel_ops::{DeviceInfo, Precision};
+use std::path::PathBuf;
+
+use clap::Args;
+use opsel_models::Checkpoint;
+use opsel_ops::registry::{self, DeviceEntry};
+use opsel_ops::{Context, DeviceInfo, GreedyArgmax, Op, Precision, RopeFromCache, RopeNeox};
 use serde::Serialize;
 use serde_json::json;
 
+use super::device_flags::Rope;
 use super::{DeviceFlags, Exit, Failure, Output};
+
+#[derive(Args)]
+pub(super) struct DevicesArgs {
+    /// Also list the ops that each device lacks for this model: a folder, a GGUF file, or a Hugging Face id
+    model: Option<PathBuf>,
+}
 
 #[derive(Serialize)]
 struct Listing {
@@ -17,14 +29,27 @@ struct Listing {
     /// `null` for any.
     architectures: Option<&'static [&'static str]>,
     options: &'static [&'static str],
+    #[serde(flatten)]
+    fit: Option<Fit>,
 }
 
-pub(super) fn run(flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure> {
+/// How a device stands to one model.
+#[derive(Serialize)]
+struct Fit {
+    /// Whether it takes the architecture without `--allow-unlisted`.
+    listed: bool,
+    /// The model's ops that would fall back to the host.
+    missing_ops: Vec<&'static str>,
+}
+
+pub(super) fn run(args: &DevicesArgs, flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure> {
+    let checkpoint = args.model.as_ref().map(Checkpoint::open).transpose()?;
     let devices = flags.survey(|device, context| Listing {
         name: device.name(),
         available: context.is_ok(),
         info: context.as_ref().ok().map(|context| context.info()),
         precision: context.as_ref().ok().map(|context| context.precision()),
+        fit: checkpoint.as_ref().map(|model| Fit::new(model, device, context.as_deref().ok(), flags.rope)),
         reason: context.err(),
         architectures: device.architectures(),
         options: device.options(),
@@ -33,8 +58,37 @@ pub(super) fn run(flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure
     Ok(Exit::Done)
 }
 
+impl Fit {
+    /// A device that cannot open here is credited with each provider that is linked in.
+    fn new(checkpoint: &Checkpoint, device: &DeviceEntry, context: Option<&Context>, rope: Rope) -> Self {
+        let provided: Vec<_> = match context {
+            Some(context) => context.providers().iter().filter(|it| it.available).map(|it| it.op).collect(),
+            None => registry::providers(device.name()).iter().map(|it| it.op()).collect(),
+        };
+        // Of the ways that the model may run, those of the other RoPE path are not taken.
+        let unused = if rope == Rope::Cache { RopeNeox::NAME } else { RopeFromCache::NAME };
+        let lacking = checkpoint.spec().op_counts.alternatives().iter().map(|counts| {
+            let ops = counts.keys().copied().chain([GreedyArgmax::NAME]);
+            (counts.contains_key(unused), ops.filter(|op| !provided.contains(op)).collect::<Vec<_>>())
+        });
+        let fewest = lacking.min_by_key(|(is_other_path, ops)| (*is_other_path, ops.len()));
+        let mut missing_ops = fewest.map(|(_, ops)| ops).unwrap_or_default();
+        missing_ops.sort_unstable();
+        missing_ops.dedup();
+        let listed = device.architectures().is_none_or(|names| names.contains(&checkpoint.architecture()));
+        Self { listed, missing_ops }
+    }
+
+    fn lacks(&self) -> String {
+        match self.missing_ops[..] {
+            [] => "no op of this model".into(),
+            ref ops => format!("{}, which would fall back to the host", ops.join(", ")),
+        }
+    }
+}
+
 fn describe(device: &Listing) -> String {
-    let info = device.info.as_ref();
+    let (info, fit) = (device.info.as_ref(), device.fit.as_ref());
     let facts = [
         ("not here", device.reason.clone()),
         ("runs on", info.map(|info| format!("{} ({})", info.runs_on, info.platform))),
@@ -42,6 +96,8 @@ fn describe(device: &Listing) -> String {
         ("precision", device.precision.map(|precision| precision.to_string())),
         ("architectures", Some(device.architectures.map_or("any".into(), |names| names.join(", ")))),
         ("options", (!device.options.is_empty()).then(|| device.options.join(", "))),
+        ("lacks", fit.map(Fit::lacks)),
+        ("not listed", fit.filter(|fit| !fit.listed).map(|_| "this model needs --allow-unlisted".into())),
     ];
     let lines = facts.into_iter().filter_map(|(label, value)| Some(format!("  {label:14} {}\n", value?)));
     format!("{}\n{}", device.name, lines.collect::<String>())

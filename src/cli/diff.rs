@@ -29,10 +29,17 @@ pub(super) struct DiffArgs {
     /// The most prompt tokens in one forward pass [default: 512]
     #[arg(long, value_name = "N")]
     prefill_chunk: Option<NonZeroUsize>,
+    /// Check the model's wiring instead: compare each module with the oracle's activations in DIR
+    #[arg(long, value_name = "DIR")]
+    #[arg(conflicts_with_all = ["prompt", "prompt_ids", "prompt_len", "max_tokens", "prefill_chunk"])]
+    goldens: Option<PathBuf>,
 }
 
 pub(super) fn run(args: &DiffArgs, flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure> {
     opsel_ops::registry::device(flags.device_name())?;
+    if let Some(goldens) = &args.goldens {
+        return super::module_diff::run(args.model.as_deref(), goldens, flags, out);
+    }
     let checkpoint = embedded::or_open(args.model.as_deref())?;
     let prompts = args.prompts(&checkpoint)?.into_iter();
     let requests: Vec<_> = prompts.map(|prompt| Request::new(prompt, args.max_tokens.get())).collect();

@@ -11,8 +11,10 @@ mod exit;
 mod gate;
 mod junit;
 mod matrix;
+mod module_diff;
 mod ops;
 mod output;
+mod perplexity;
 mod record;
 mod run;
 mod table;
@@ -43,6 +45,8 @@ struct Cli {
 enum Command {
     /// Generate from one or more prompts
     Run(run::RunArgs),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::PerplexityArgs),
     /// Time prefill and decoding
     Bench(bench::BenchArgs),
     /// Hold a model's tokens and log-probs to an oracle's, and prove that the device did the work
@@ -54,7 +58,7 @@ enum Command {
     /// List each op's providers, in the order that the selector asks them
     Ops,
     /// List the devices, and what each really runs on here
-    Devices,
+    Devices(devices::DevicesArgs),
     /// Run the device's lane, write its evidence, and render matrix.md from all lanes' evidence
     Matrix(matrix::MatrixArgs),
 }
@@ -77,12 +81,13 @@ fn dispatch(cli: &Cli, out: &mut Output) -> Result<Exit, Failure> {
     absent::refuse(cli.flags.device_name())?;
     match &cli.command {
         Command::Run(args) => run::run(args, &cli.flags, out),
+        Command::Perplexity(args) => perplexity::run(args, &cli.flags, out),
         Command::Bench(args) => bench::run(args, &cli.flags, out),
         Command::Conform(args) => conform::run(args, &cli.flags, out),
         Command::Gate(args) => gate::run(args, &cli.flags, out),
         Command::Diff(args) => diff::run(args, &cli.flags, out),
         Command::Matrix(args) => matrix::run(args, &cli.flags, out),
         Command::Ops => ops::run(&cli.flags, out),
-        Command::Devices => devices::run(&cli.flags, out),
+        Command::Devices(args) => devices::run(args, &cli.flags, out),
     }
 }

@@ -50,6 +50,7 @@ pub fn gate(
             (GoldenPrompt::from_reference(checkpoint, options)?, (REFERENCE_DEVICE, env!("CARGO_PKG_VERSION")))
         }
     };
+    let warnings = crate::blind_spots::warn(checkpoint, prompts.iter().map(|golden| golden.prompt_ids.len()));
     let pair = goldens.and_then(Goldens::folder).map(|folder| Pair::open(folder, &lane)).transpose()?.flatten();
 
     let forced = |golden: &GoldenPrompt| Request::forced(golden.prompt_ids.clone(), golden.token_ids.clone());
@@ -96,6 +97,7 @@ pub fn gate(
         pair,
         proof,
         stats,
+        warnings,
     })
 }
 

@@ -56,6 +56,8 @@ pub struct GateReport {
     pub proof: BackendProof,
     /// The counts of the 16 prompts, without a pair's free run.
     pub stats: Stats,
+    /// The mistakes that this checkpoint cannot show, each of which was also logged.
+    pub warnings: Vec<String>,
 }
 
 impl GateReport {

@@ -1,0 +1,123 @@
+//! What a diff of modules found.
+
+use std::fmt;
+
+use opsel_ops::{DeviceInfo, Precision};
+use serde::Serialize;
+
+use super::distance::UNBOUNDED;
+use crate::Verdict;
+
+/// Which of a module's activations was compared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Side {
+    /// What it takes.
+    Input,
+    /// What it gives.
+    Output,
+}
+
+/// One side of one of the oracle's modules, against the model's.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ComparedModule {
+    /// The oracle's name for it, such as `model.layers.3.mlp.down_proj`, or `logits`.
+    pub module: String,
+    /// The layer that it is, or lies in.
+    pub layer: Option<usize>,
+    /// What was compared.
+    pub side: Side,
+    /// The op of the model's call that stands for it. This and the next are empty if no call does.
+    pub op: &'static str,
+    /// That call's provider.
+    pub provider: &'static str,
+    /// That call's site.
+    pub site: String,
+    /// The forward pass, of which there is only one.
+    pub step: u64,
+    /// That call's arguments, with their types and shapes.
+    pub arguments: String,
+    /// The root mean square of a row's errors, over that of the oracle's row. A NaN counts as `f32::MAX`.
+    pub error: f32,
+    /// The largest error that rounding explains.
+    pub limit: f32,
+    /// What the difference looks like, or where to look.
+    pub hint: Option<String>,
+}
+
+impl ComparedModule {
+    /// Whether it is beyond its limit.
+    pub fn differs(&self) -> bool {
+        self.error > self.limit
+    }
+
+    fn place(&self) -> String {
+        format!("the {} of {}", if self.side == Side::Input { "input" } else { "output" }, self.module)
+    }
+
+    fn shown_error(&self) -> String {
+        if self.error == UNBOUNDED { "unbounded".into() } else { format!("{:.1e}", self.error) }
+    }
+}
+
+/// The result of [`diff_modules`](crate::diff_modules). Its `Display` is what `opsel diff --goldens` prints.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ModuleDiffReport {
+    /// A pass needs every module and the logits within their limits.
+    pub verdict: Verdict,
+    /// The model's architecture.
+    pub architecture: &'static str,
+    /// The device's name.
+    pub device: &'static str,
+    /// What really ran the work.
+    #[serde(flatten)]
+    pub info: DeviceInfo,
+    /// Who made the activations.
+    pub oracle: String,
+    /// The oracle's version.
+    pub oracle_version: String,
+    /// The class that set the limits.
+    pub precision: Precision,
+    /// The first, in the oracle's order, that differs.
+    pub first_wrong: Option<ComparedModule>,
+    /// For each layer, and for what comes before and after them, the one that uses most of its limit.
+    pub worst: Vec<ComparedModule>,
+    /// All that were compared, in the oracle's order.
+    pub modules: Vec<ComparedModule>,
+}
+
+pub(super) fn worst_by_layer(modules: &[ComparedModule]) -> Vec<ComparedModule> {
+    let share = |module: &ComparedModule| f64::from(module.error) / f64::from(module.limit);
+    let layers = modules.chunk_by(|a, b| a.layer == b.layer);
+    layers.filter_map(|layer| layer.iter().max_by(|a, b| share(a).total_cmp(&share(b))).cloned()).collect()
+}
+
+impl fmt::Display for ModuleDiffReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { architecture, device, info, oracle, oracle_version, precision, .. } = self;
+        writeln!(f, "diff of {architecture}'s modules on `{device}`, on {} ({})", info.runs_on, info.platform)?;
+        writeln!(f, "oracle: {oracle} {oracle_version} in f32; limits of the {precision} class")?;
+        writeln!(f, "layer  worst error    limit           where")?;
+        for worst in &self.worst {
+            let layer = worst.layer.map(|layer| layer.to_string()).unwrap_or_default();
+            let (error, limit, mark) = (worst.shown_error(), worst.limit, if worst.differs() { "differs" } else { "" });
+            writeln!(f, "{layer:>5}  {error:>11}  {limit:7.1e}  {mark:7}  {}", worst.place())?;
+        }
+        let banner = self.verdict.banner();
+        let Some(wrong) = &self.first_wrong else {
+            return writeln!(f, "{banner}: {} inputs and outputs agree with the oracle's", self.modules.len());
+        };
+        let before = self.modules.iter().take_while(|module| !module.differs()).count();
+        writeln!(f, "first difference, after {before} inputs and outputs that agree:")?;
+        writeln!(f, "  where  {}\n  error  {}, limit {:.1e}", wrong.place(), wrong.shown_error(), wrong.limit)?;
+        if !wrong.op.is_empty() {
+            writeln!(f, "  call   {} at {} (provider {})", wrong.op, wrong.site, wrong.provider)?;
+        }
+        wrong.hint.iter().try_for_each(|hint| writeln!(f, "  hint   {hint}"))?;
+        writeln!(f, "if `diff` without --goldens passes, the device is right and the model is miswired here")?;
+        let layer = wrong.layer.map(|layer| format!("layer {layer}, at ")).unwrap_or_default();
+        writeln!(f, "{banner}: {layer}{}", wrong.place())
+    }
+}
