@@ -33,9 +33,14 @@ fn host_weight(shape: Shape, bits: usize) -> Result<HostWeight> {
 fn copies(context: &Context, shape: Shape, bits: usize) -> Result<Vec<Weight>> {
     let host = host_weight(shape, bits)?;
     let count = WORKING_SET.div_ceil(host.size_in_bytes() as usize);
-    let weights = (0..count).map(|_| context.weight(host.clone(), WeightRole::Matmul)).collect();
-    context.sync()?;
-    weights
+    let (site, x) = (context.site::<Matmul>("warm-up")?, inputs::activations(context, 1, shape.cols())?);
+    let repacked = |_| {
+        let weight = context.weight(host.clone(), WeightRole::Matmul)?;
+        // The second call at the latest completes its panels.
+        (0..2).try_for_each(|_| site.call(MatmulArgs::new(&x, &weight)).map(drop))?;
+        Ok(weight)
+    };
+    (0..count).map(repacked).collect()
 }
 
 pub fn bench(criterion: &mut Criterion, context: &Context) -> Result<()> {

@@ -147,12 +147,15 @@ impl BenchArgs {
         context.sync()?;
         let load_seconds = start.elapsed().as_secs_f64();
 
+        // A device may take two passes to bring its weights into their final form. Prefill's warm-up is one of them.
+        let warm_up =
+            if self.decode > 0 { decoding(0, self.decode.min(2)) } else { vec![Request::new(prompt(0, 1), 1)] };
+        for _ in 0..if self.decode == 1 { 2 } else { 1 } {
+            engine.generate(&warm_up, |_| {})?;
+        }
+
         // Decoding goes first, so that its peaks of KV blocks are its own.
-        let decode = (self.decode > 0).then(|| {
-            engine.generate(&decoding(0, self.decode.min(2)), |_| {})?;
-            self.time_decode(context, &mut engine, &decode)
-        });
-        let decode = decode.transpose()?;
+        let decode = (self.decode > 0).then(|| self.time_decode(context, &mut engine, &decode)).transpose()?;
         let prefill = (self.prefill > 0).then(|| self.time_prefill(context, &mut engine, &prefill)).transpose()?;
         Ok(Report {
             model: self.model.display().to_string(),

@@ -10,11 +10,13 @@ use opsel_ops::{
     Result, Shape, WeightRole,
 };
 
+use crate::activations::Activations;
 use crate::buffer::Recycler;
+use crate::matrix::Matrix;
 use crate::pages::Arena;
 use crate::panels::Panels;
 use crate::repacker::Repacker;
-use crate::{CpuKvCache, CpuTensor, ThreadPool, kv};
+use crate::{CpuKvCache, CpuTensor, ThreadPool, kv, simd};
 
 /// More threads than this is a mistake, and starting them could exhaust the machine.
 const MAX_THREADS: usize = 1024;
@@ -23,11 +25,14 @@ const MAX_THREADS: usize = 1024;
 ///
 /// Activations are `f32`, and keys and values `f16`. Unless told a number of threads, it uses as many as the
 /// process's affinity mask and its container's CPU quota allow.
+///
+/// With the option `activations=bf16`, products with bf16 weights round their activations to bf16, which is faster on a
+/// CPU with bf16 instructions and puts the device in the reduced class.
 pub struct Cpu {
+    activations: Activations,
     pool: ThreadPool,
     repacker: Repacker,
     recycler: Rc<Recycler>,
-    weight_arena: Arena,
     kv_arena: Arena,
 }
 
@@ -50,8 +55,8 @@ impl Cpu {
         self.recycler.take(len, true)
     }
 
-    pub(crate) fn repacker(&self) -> &Repacker {
-        &self.repacker
+    pub(crate) fn rounds_to_bf16(&self) -> bool {
+        self.activations == Activations::Bf16
     }
 
     pub(crate) fn kv_arena(&self) -> &Arena {
@@ -64,7 +69,7 @@ pub struct CpuWeight(Prepared);
 
 enum Prepared {
     Vector(Vec<f32>),
-    Panels(Arc<Panels>),
+    Matrix(Arc<Matrix>),
     /// Read where the checkpoint has it, so only the rows that are used enter memory.
     InPlace,
 }
@@ -82,9 +87,9 @@ impl CpuWeight {
     }
 
     #[inline]
-    pub(crate) fn panels(&self) -> Result<&Panels> {
+    pub(crate) fn matrix(&self) -> Result<&Matrix> {
         match &self.0 {
-            Prepared::Panels(panels) => Ok(panels),
+            Prepared::Matrix(matrix) => Ok(matrix),
             _ => Err(Error::input("the weight was not prepared in the role Matmul")),
         }
     }
@@ -92,6 +97,7 @@ impl CpuWeight {
 
 impl Device for Cpu {
     const NAME: &'static str = "cpu";
+    const OPTIONS: &'static [&'static str] = &[Activations::OPTION];
 
     type Tensor = CpuTensor;
     type Weight = CpuWeight;
@@ -106,10 +112,10 @@ impl Device for Cpu {
         };
         let no_threads = |error| Error::device(format!("cannot start {threads} threads: {error}"));
         Ok(Self {
+            activations: Activations::of(options)?,
             pool: ThreadPool::new(threads).map_err(no_threads)?,
-            repacker: Repacker::new(threads.get() > 1).map_err(no_threads)?,
+            repacker: Repacker::new(threads.get() > 1, simd::has_wide_vectors()).map_err(no_threads)?,
             recycler: Recycler::new(),
-            weight_arena: Arena::new(64 << 20),
             kv_arena: Arena::new(16 << 20),
         })
     }
@@ -119,13 +125,13 @@ impl Device for Cpu {
     }
 
     fn precision(&self) -> Precision {
-        Precision::Full
+        if self.rounds_to_bf16() { Precision::Reduced } else { Precision::Full }
     }
 
     fn weight_precision(&self, weight: &HostWeight, role: WeightRole) -> Precision {
         match (weight, role) {
             (HostWeight::Affine(_), WeightRole::Matmul) => Precision::Reduced,
-            _ => Precision::Full,
+            _ => self.precision(),
         }
     }
 
@@ -160,10 +166,10 @@ impl Device for Cpu {
             return Ok(CpuWeight(Prepared::Vector(weight.floats())));
         }
         if role == WeightRole::Matmul
-            && let Some(panels) = Panels::new(weight, &self.weight_arena)?.map(Arc::new)
+            && let Some(panels) = Panels::new(weight)
         {
-            self.repacker.push(&panels, &self.pool);
-            return Ok(CpuWeight(Prepared::Panels(panels)));
+            self.activations.suggest_bf16_for(panels.format);
+            return Ok(CpuWeight(Prepared::Matrix(self.repacker.add(panels)?)));
         }
         Ok(CpuWeight(Prepared::InPlace))
     }
@@ -178,11 +184,6 @@ impl Device for Cpu {
 
     fn write_kv(&self, cache: &mut CpuKvCache, block: usize, data: &KvBlock) -> Result<()> {
         cache.write(self, block, data)
-    }
-
-    fn sync(&self) -> Result<()> {
-        self.repacker.finish(&self.pool);
-        Ok(())
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
@@ -202,7 +203,7 @@ impl fmt::Debug for CpuWeight {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
             Prepared::Vector(values) => write!(f, "vector of {}", values.len()),
-            Prepared::Panels(panels) => write!(f, "{:?} panels of {}", panels.format, panels.shape),
+            Prepared::Matrix(matrix) => write!(f, "{:?} panels of {}", matrix.panels.format, matrix.panels.shape),
             Prepared::InPlace => f.write_str("in place"),
         }
     }

@@ -38,10 +38,13 @@
 #[cfg(target_endian = "big")]
 compile_error!("the packed layouts assume a little-endian CPU");
 
+mod activations;
 mod buffer;
+mod compact;
 mod device;
 mod kernels;
 mod kv;
+mod matrix;
 mod pages;
 mod panels;
 mod pool;
@@ -49,6 +52,7 @@ mod providers;
 mod repacker;
 mod scratch;
 mod simd;
+mod threads;
 
 pub use buffer::CpuTensor;
 pub use device::{Cpu, CpuWeight};

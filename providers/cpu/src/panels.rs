@@ -16,15 +16,9 @@
 
 use std::array::from_fn;
 use std::hint::black_box;
-use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
-use opsel_ops::{AffineWeight, DType, HostTensor, HostWeight, Result, Shape};
-use parking_lot::Mutex;
+use opsel_ops::{AffineWeight, DType, HostTensor, HostWeight, Shape};
 
-use crate::ThreadPool;
-use crate::pages::{Arena, Region};
 use crate::simd::{Halves, LANES, Line, prefetch, transpose_words};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +45,7 @@ impl Float {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Format {
     Dense(Float),
     Affine { bits: usize, group_size: usize, scales: Float },
@@ -76,31 +70,25 @@ impl Format {
     }
 }
 
-/// A matmul weight on its way from the checkpoint's layout to panels.
+/// A matmul weight of the checkpoint, and the way to make its panels.
 pub(crate) struct Panels {
     host: HostWeight,
-    /// The memory for the panels until they are complete. Whoever fills it holds the lock.
-    unfilled: Mutex<Option<Region>>,
-    filled: OnceLock<Region>,
-    read_in_place: AtomicBool,
     pub(crate) panel_lines: usize,
     pub(crate) shape: Shape,
     pub(crate) format: Format,
 }
 
 impl Panels {
-    /// Reserves memory for `weight`, or returns `None` when no kernel reads its format.
-    pub(crate) fn new(weight: &HostWeight, arena: &Arena) -> Result<Option<Self>> {
-        let (Some(format), shape) = (Format::of(weight), weight.shape()) else { return Ok(None) };
+    /// `None` when no kernel reads the weight's format.
+    pub(crate) fn new(weight: &HostWeight) -> Option<Self> {
+        let (format, shape) = (Format::of(weight)?, weight.shape());
         let panel_lines = match format {
             Format::Dense(float) => shape.cols().next_multiple_of(LANES) / 2 * float.pair_lines(),
             Format::Affine { bits, group_size, scales } => {
                 shape.cols() / group_size * scales.pair_lines() + shape.cols() * bits / 32
             }
         };
-        let unfilled = Mutex::new(Some(arena.take(shape.rows().div_ceil(LANES) * panel_lines)?));
-        let (host, filled, read_in_place) = (weight.clone(), OnceLock::new(), AtomicBool::new(false));
-        Ok(Some(Self { host, unfilled, filled, read_in_place, panel_lines, shape, format }))
+        Some(Self { host: weight.clone(), panel_lines, shape, format })
     }
 
     #[inline(always)]
@@ -117,38 +105,9 @@ impl Panels {
         }
     }
 
-    /// All panels, for a call. The first call that finds them incomplete gets `None` and packs each as it goes, in
-    /// cache, which is much faster than writing to new memory. The second completes them.
-    #[inline]
-    pub(crate) fn for_call(&self, pool: &ThreadPool) -> Option<&[Line]> {
-        if self.filled.get().is_none() && self.read_in_place.swap(true, Relaxed) {
-            self.repack(pool);
-        }
-        self.filled.get().map(Region::lines)
-    }
-
-    /// Lets the checkpoint's pages go, if the panels are complete.
+    /// Lets the checkpoint's pages go.
     pub(crate) fn release_host(&self) {
-        if self.filled.get().is_some() {
-            self.host.release();
-        }
-    }
-
-    pub(crate) fn repack(&self, pool: &ThreadPool) {
-        self.fill(|lines| {
-            pool.for_each_chunk(lines, self.panel_lines, |panel, out| self.pack(panel, out));
-            true
-        });
-    }
-
-    /// Repacks on this thread alone, and gives up when `proceed` says so.
-    pub(crate) fn repack_while(&self, proceed: impl Fn() -> bool) {
-        self.fill(|lines| {
-            lines.chunks_mut(self.panel_lines).enumerate().all(|(panel, out)| {
-                self.pack(panel, out);
-                proceed()
-            })
-        });
+        self.host.release();
     }
 
     /// Takes the page faults of a mapped checkpoint now.
@@ -160,18 +119,7 @@ impl Panels {
             HostWeight::Affine(affine) => affine.codes(),
             _ => return,
         };
-        // Under the lock, so that no page is mapped again after its release.
-        if let Some(_unfilled) = &*self.unfilled.lock() {
-            black_box(tensor.bytes().iter().step_by(FAULT_AROUND).copied().max());
-        }
-    }
-
-    fn fill(&self, complete: impl FnOnce(&mut [Line]) -> bool) {
-        let mut unfilled = self.unfilled.lock();
-        if let Some(region) = unfilled.take_if(|region| complete(region.lines_mut())) {
-            self.filled.get_or_init(|| region);
-            self.release_host();
-        }
+        black_box(tensor.bytes().iter().step_by(FAULT_AROUND).copied().max());
     }
 }
 

@@ -5,22 +5,19 @@
 //! worker to turn up, so a worker that is asleep or has lost its core costs its share of the speed and no more.
 
 use std::any::Any;
-use std::cell::{Cell, UnsafeCell};
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
-use std::{fmt, hint, io};
+use std::time::Duration;
+use std::{fmt, io, mem};
 
 use parking_lot::Mutex;
 
-/// Polls between offers of the core to another thread: several microseconds, more than the gap between two ops.
-const SPINS: u32 = 512;
+use crate::threads::{self, AtomicBool, AtomicU64, AtomicUsize, Instant, JoinHandle, Slot, fence, spin_until};
 
 /// How long a worker stays awake without a job. It covers the gap between two decode steps.
 const IDLE: Duration = Duration::from_micros(500);
@@ -48,7 +45,8 @@ struct Shared {
     finished: Padded<AtomicUsize>,
     sleepers: Padded<AtomicUsize>,
     panicked: AtomicBool,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    /// None is dropped while a job runs: that could panic too, and unwind past threads that still hold the job.
+    panics: Mutex<Vec<Box<dyn Any + Send>>>,
     stop: AtomicBool,
 }
 
@@ -61,7 +59,7 @@ struct Padded<T>(T);
 struct Run {
     /// The first task that is left, in the low half, and the end, in the high half.
     tasks: AtomicU64,
-    job: UnsafeCell<*const Job<'static>>,
+    job: Slot<*const Job<'static>>,
 }
 
 // SAFETY: `job` points to a `Sync` closure. It is written only while no task is out, and read only by a thread that
@@ -83,7 +81,7 @@ impl Run {
     /// None of the run's tasks may be out, and `job` must outlive all of the new ones.
     unsafe fn fill(&self, tasks: Range<usize>, job: &Job<'_>) {
         // SAFETY: the caller's promise.
-        unsafe { *self.job.get() = std::mem::transmute::<*const Job<'_>, *const Job<'static>>(job) };
+        unsafe { self.job.set(mem::transmute::<*const Job<'_>, *const Job<'static>>(job)) };
         self.tasks.store((tasks.end as u64) << 32 | tasks.start as u64, Release);
     }
 
@@ -118,9 +116,9 @@ impl Shared {
     fn run(&self, from: &Run, task: usize) {
         // SAFETY: taking the task synchronised with the posting of its job, and the poster keeps the job alive and in
         // place until the task is reported finished.
-        let job = unsafe { &**from.job.get() };
+        let job = unsafe { &*from.job.get() };
         if let Err(payload) = catch_unwind(AssertUnwindSafe(|| job(task))) {
-            self.panic.lock().get_or_insert(payload);
+            self.panics.lock().push(payload);
             self.panicked.store(true, Relaxed);
         }
     }
@@ -142,14 +140,14 @@ impl Shared {
                 return false;
             }
             if idle_since.get_or_insert_with(Instant::now).elapsed() < IDLE {
-                thread::yield_now();
+                threads::yield_now();
                 continue;
             }
             self.sleepers.0.fetch_add(1, Relaxed);
             // Pairs with the fence in `post`: this thread sees the task, or the poster sees the sleeper.
             fence(SeqCst);
             if run.is_empty() {
-                thread::park();
+                threads::park();
             }
             self.sleepers.0.fetch_sub(1, Relaxed);
             idle_since = None;
@@ -158,31 +156,22 @@ impl Shared {
     }
 }
 
-fn spin_until(ready: impl Fn() -> bool) -> bool {
-    for _ in 0..SPINS {
-        if ready() {
-            return true;
-        }
-        hint::spin_loop();
-    }
-    false
-}
-
 impl ThreadPool {
     pub(crate) fn new(threads: NonZeroUsize) -> io::Result<Self> {
         let no_job: &'static Job<'static> = &|_| ();
+        let run = |_| Padded(Run { tasks: AtomicU64::new(0), job: Slot::new(no_job) });
         let shared = Arc::new(Shared {
-            runs: (0..threads.get()).map(|_| Padded(Run { tasks: 0.into(), job: UnsafeCell::new(no_job) })).collect(),
+            runs: (0..threads.get()).map(run).collect(),
             finished: Padded::default(),
             sleepers: Padded::default(),
             panicked: AtomicBool::new(false),
-            panic: Mutex::new(None),
+            panics: Mutex::default(),
             stop: AtomicBool::new(false),
         });
         let mut pool = Self { shared, workers: Vec::new(), busy: Cell::new(false), settled: Cell::new(0) };
         for me in 1..threads.get() {
             let shared = Arc::clone(&pool.shared);
-            pool.workers.push(thread::Builder::new().name(format!("opsel-cpu-{me}")).spawn(move || shared.work(me))?);
+            pool.workers.push(threads::Builder::new().name(format!("opsel-cpu-{me}")).spawn(move || shared.work(me))?);
         }
         Ok(pool)
     }
@@ -194,7 +183,7 @@ impl ThreadPool {
 
     /// Calls `job` once for each number in `0..tasks`, in parallel, and returns when all calls have.
     ///
-    /// A thread mostly gets consecutive numbers in rising order. A panic in a task resumes in the caller.
+    /// A thread mostly gets consecutive numbers in rising order. The first panic in a task resumes in the caller.
     pub fn for_each(&self, tasks: usize, job: impl Fn(usize) + Sync) {
         self.fork_join(tasks, &job);
     }
@@ -222,18 +211,21 @@ impl ThreadPool {
         let mut waiting_since = None;
         while !spin_until(|| shared.finished.0.load(Acquire) == settled) {
             if waiting_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
-                thread::yield_now();
+                threads::yield_now();
             } else {
-                thread::sleep(NAP);
+                threads::sleep(NAP);
             }
         }
         self.settled.set(settled);
         self.busy.set(false);
         if shared.panicked.load(Relaxed) {
             shared.panicked.store(false, Relaxed);
-            if let Some(payload) = shared.panic.lock().take() {
-                resume_unwind(payload);
+            let mut payloads = mem::take(&mut *shared.panics.lock());
+            for later in payloads.drain(1..) {
+                // What this drop panics with could panic in its turn, without end.
+                let _ = catch_unwind(AssertUnwindSafe(|| drop(later))).map_err(mem::forget);
             }
+            resume_unwind(payloads.remove(0));
         }
     }
 
@@ -327,7 +319,7 @@ mod tests {
     fn idle_workers_sleep_and_wake_for_the_next_job() {
         let pool = pool(3);
         while pool.shared.sleepers.0.load(Relaxed) < 2 {
-            thread::sleep(IDLE);
+            threads::sleep(IDLE);
         }
         let (all_awake, leaders) = (Barrier::new(3), AtomicUsize::new(0));
         pool.for_each(3, |_| _ = leaders.fetch_add(usize::from(all_awake.wait().is_leader()), Relaxed));
@@ -342,5 +334,25 @@ mod tests {
         let sum = AtomicUsize::new(0);
         pool.for_each(8, |task| _ = sum.fetch_add(task, Relaxed));
         assert_eq!(sum.into_inner(), 28);
+    }
+
+    #[test]
+    fn a_payload_that_panics_in_its_drop_neither_ends_the_job_early_nor_a_worker() {
+        struct Bomb;
+        impl Drop for Bomb {
+            fn drop(&mut self) {
+                resume_unwind(Box::new(Bomb));
+            }
+        }
+        let (pool, both_awake, ran) = (pool(2), Barrier::new(2), AtomicUsize::new(0));
+        let job = |_| {
+            both_awake.wait();
+            ran.fetch_add(1, Relaxed);
+            resume_unwind(Box::new(Bomb))
+        };
+        for jobs in 1..=2 {
+            mem::forget(catch_unwind(AssertUnwindSafe(|| pool.for_each(6, job))).unwrap_err());
+            assert_eq!(ran.load(Relaxed), 6 * jobs);
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use opsel_ops::*;
 
 use crate::kernels::rowwise::{self, for_each_row};
-use crate::kernels::{attention, matmul};
+use crate::kernels::{attention, lookup, matmul};
 use crate::panels::Format;
 use crate::simd::{self, Simd};
 use crate::{Cpu, CpuTensor};
@@ -20,8 +20,8 @@ trait Tier: Simd {
 
 /// An op on the CPU, in any tier.
 trait CpuOp: Op {
-    /// Whether it may multiply integers. Otherwise tiers with the same float instructions share its code.
-    const INTEGERS: bool = false;
+    /// Whether it multiplies by a matrix. Otherwise tiers with the same float instructions share its code.
+    const MULTIPLIES: bool = false;
 
     fn accepts(_args: &Self::Args<'_>) -> Result<(), Decline> {
         Ok(())
@@ -48,7 +48,7 @@ impl<S: Tier, O: CpuOp> Provider<O> for Tiered<S> {
 
     fn run(call: &Call<'_, Cpu>, args: &O::Args<'_>) -> Result<<O::Output as Output>::On<Cpu>> {
         let s = S::detect().ok_or_else(|| Error::device(format!("this CPU lacks {}", S::NEEDS)))?;
-        if O::INTEGERS { O::run(s, call, args) } else { O::run(s.floats(), call, args) }
+        if O::MULTIPLIES { O::run(s, call, args) } else { O::run(s.floats(), call, args) }
     }
 }
 
@@ -85,7 +85,7 @@ fn by_rows<S: Simd>(s: S, cpu: &Cpu, shape: Shape, kernel: impl Fn(usize, &mut [
 }
 
 impl CpuOp for Matmul {
-    const INTEGERS: bool = true;
+    const MULTIPLIES: bool = true;
 
     #[inline]
     fn accepts(args: &MatmulArgs<'_>) -> Result<(), Decline> {
@@ -93,8 +93,8 @@ impl CpuOp for Matmul {
     }
 
     fn run<S: Simd>(s: S, call: &Call<'_, Cpu>, args: &MatmulArgs<'_>) -> Result<CpuTensor> {
-        let (x, weight) = (call.tensor(args.x)?.values(), call.weight(args.weight)?.panels()?);
-        let mut out = call.device().floats(args.x.rows() * weight.shape.rows())?;
+        let (x, weight) = (call.tensor(args.x)?.values(), call.weight(args.weight)?.matrix()?);
+        let mut out = call.device().floats(args.x.rows() * args.weight.shape().rows())?;
         matmul::matmul(s, call.device(), x, weight, out.values_mut())?;
         Ok(out)
     }
@@ -118,10 +118,19 @@ impl CpuOp for ReshapeAndCache {
 
 impl CpuOp for Embedding {
     fn run<S: Simd>(s: S, call: &Call<'_, Cpu>, args: &EmbeddingArgs<'_>) -> Result<CpuTensor> {
-        let (table, tokens) = (args.table.host(), args.step.tokens());
-        let shape = Shape::new(tokens.len(), table.shape().cols());
-        by_rows(s, call.device(), shape, |row, out| table.read_row(tokens[row] as usize, out))
+        look_up(s, call.device(), args.table.host(), args.step.tokens())
     }
+}
+
+/// The `rows` of a table.
+pub(crate) fn look_up<S: Simd>(s: S, cpu: &Cpu, table: &HostWeight, rows: &[u32]) -> Result<CpuTensor> {
+    by_rows(
+        s,
+        cpu,
+        Shape::new(rows.len(), table.shape().cols()),
+        #[inline(always)]
+        |row, out| lookup::read_row(s, table, rows[row] as usize, out),
+    )
 }
 
 impl CpuOp for GatherRows {

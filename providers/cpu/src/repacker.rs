@@ -1,6 +1,5 @@
-//! Repacks weights in the background, so that a model's first token does not wait for all of them.
+//! Repacks weights while a model loads, on a core that would be idle. What is left is repacked by the calls that read it.
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
 use std::sync::atomic::AtomicBool;
@@ -8,59 +7,53 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 
-use crate::ThreadPool;
+use opsel_ops::Result;
+
+use crate::matrix::Matrix;
+use crate::pages::Arena;
 use crate::panels::Panels;
 
 pub(crate) struct Repacker {
-    worker: Option<(mpsc::Sender<Weak<Panels>>, JoinHandle<()>)>,
-    stop: Arc<AtomicBool>,
-    queued: RefCell<Vec<Weak<Panels>>>,
+    worker: Option<(mpsc::Sender<Weak<Matrix>>, JoinHandle<()>)>,
+    /// Whether a matrix has been read since the last one was added.
+    running: Arc<AtomicBool>,
+    arena: Arena,
+    compact: bool,
 }
 
 impl Repacker {
-    /// Without a thread of its own, it repacks each weight as it is given.
-    pub(crate) fn new(own_thread: bool) -> io::Result<Self> {
-        let mut repacker = Self { worker: None, stop: Arc::default(), queued: RefCell::default() };
+    /// Without a thread of its own, it leaves all to the calls.
+    pub(crate) fn new(own_thread: bool, compact: bool) -> io::Result<Self> {
+        let mut repacker = Self { worker: None, running: Arc::default(), arena: Arena::new(64 << 20), compact };
         if own_thread {
-            let ((sender, receiver), stop) = (mpsc::channel(), Arc::clone(&repacker.stop));
-            let work = move || work(&receiver, &stop);
+            let ((sender, receiver), running) = (mpsc::channel(), Arc::clone(&repacker.running));
+            let work = move || work(&receiver, &running);
             repacker.worker = Some((sender, thread::Builder::new().name("opsel-repack".into()).spawn(work)?));
         }
         Ok(repacker)
     }
 
-    pub(crate) fn push(&self, panels: &Arc<Panels>, pool: &ThreadPool) {
-        self.stop.store(false, Relaxed);
-        match &self.worker {
-            Some((sender, _)) if sender.send(Arc::downgrade(panels)).is_ok() => {
-                self.queued.borrow_mut().push(Arc::downgrade(panels));
-            }
-            _ => panels.repack(pool),
+    pub(crate) fn add(&self, panels: Panels) -> Result<Arc<Matrix>> {
+        let matrix = Arc::new(Matrix::new(panels, self.compact, &self.arena, Arc::clone(&self.running))?);
+        self.running.store(false, Relaxed);
+        if let Some((sender, _)) = &self.worker {
+            let _ = sender.send(Arc::downgrade(&matrix));
         }
-    }
-
-    /// Gives the pool its cores back, once a model runs. What is left is repacked by the calls that need it.
-    pub(crate) fn stand_down(&self) {
-        self.stop.store(true, Relaxed);
-    }
-
-    /// Repacks all that is left, from the other end of the queue.
-    pub(crate) fn finish(&self, pool: &ThreadPool) {
-        self.queued.take().iter().rev().filter_map(Weak::upgrade).for_each(|panels| panels.repack(pool));
+        Ok(matrix)
     }
 }
 
-fn work(arrivals: &mpsc::Receiver<Weak<Panels>>, stop: &AtomicBool) {
+fn work(arrivals: &mpsc::Receiver<Weak<Matrix>>, running: &AtomicBool) {
     let mut mapped = VecDeque::new();
     loop {
         // Mapping a weight's pages saves the first pass more, for the time spent, than repacking it, so it goes first.
         let arrival = if mapped.is_empty() { arrivals.recv().ok() } else { arrivals.try_recv().ok() };
-        let wanted = |panels: &Weak<Panels>| panels.upgrade().filter(|_| !stop.load(Relaxed));
+        let wanted = |matrix: &Weak<Matrix>| matrix.upgrade().filter(|_| !running.load(Relaxed));
         if let Some(arrival) = arrival {
-            wanted(&arrival).inspect(|panels| panels.map_host());
+            wanted(&arrival).inspect(|matrix| matrix.map_host());
             mapped.push_back(arrival);
         } else if let Some(next) = mapped.pop_front() {
-            wanted(&next).inspect(|panels| panels.repack_while(|| !stop.load(Relaxed)));
+            wanted(&next).inspect(|matrix| matrix.repack_while_idle());
         } else {
             return;
         }
@@ -69,7 +62,7 @@ fn work(arrivals: &mpsc::Receiver<Weak<Panels>>, stop: &AtomicBool) {
 
 impl Drop for Repacker {
     fn drop(&mut self) {
-        self.stand_down();
+        self.running.store(true, Relaxed);
         if let Some((sender, thread)) = self.worker.take() {
             drop(sender);
             // A weight that the thread did not finish is still read from the checkpoint, so nothing is lost.

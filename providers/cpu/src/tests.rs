@@ -1,19 +1,12 @@
 //! The providers, through the public interface of a context.
 
-use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use opsel_ops::conformance::Outcome;
 use opsel_ops::*;
 
-use crate::Cpu;
-use crate::kernels::matmul::matmul;
-use crate::pages::Arena;
-use crate::panels::Panels;
-use crate::simd::Portable;
+mod weights;
 
 #[test]
 fn every_tier_passes_every_conformance_case() {
@@ -35,7 +28,11 @@ fn every_tier_passes_every_conformance_case() {
 
 /// A context for each tier that this machine has, with the others disabled.
 fn each_tier(threads: usize) -> Vec<Context> {
-    let options = ContextOptions::new("cpu").threads(threads).strict(true);
+    each_tier_with(threads, "f32")
+}
+
+fn each_tier_with(threads: usize, activations: &str) -> Vec<Context> {
+    let options = ContextOptions::new("cpu").threads(threads).strict(true).device_option("activations", activations);
     let providers = Context::open(&options).unwrap().providers();
     let tiers: BTreeSet<_> = providers.iter().filter(|status| status.available).map(|status| status.provider).collect();
     let only = |tier| tiers.iter().filter(|&other| other != tier).fold(options.clone(), |o, other| o.disable(*other));
@@ -113,8 +110,9 @@ fn a_row_of_a_product_is_the_same_bits_in_any_batch() {
     let dense = [DType::F32, DType::F16, DType::BF16].map(|dtype| HostWeight::Dense(floats(5, shape, dtype)));
     let hosts: Vec<_> =
         dense.into_iter().chain([4, 8].map(|bits| affine(shape, bits, 64, DType::F16, words(4)))).collect();
-    for context in each_tier(3) {
-        for host in &hosts {
+    let rounding = each_tier_with(3, "bf16").into_iter().map(|context| (context, &hosts[2..3]));
+    for (context, hosts) in each_tier(3).into_iter().map(|context| (context, &hosts[..])).chain(rounding) {
+        for host in hosts {
             let weight = context.weight(host.clone(), WeightRole::Matmul).unwrap();
             let whole = product(&context, &x, &weight);
             for rows in 1..=17 {
@@ -206,50 +204,4 @@ fn direct_rope_keeps_two_sets_of_frequencies_apart_in_one_step() {
 fn an_absurd_thread_count_is_bad_input() {
     let error = Context::open(&ContextOptions::new("cpu").threads(100_000)).err().unwrap();
     assert_eq!((error.kind(), error.to_string().contains("100000 threads")), (ErrorKind::Input, true));
-}
-
-#[test]
-fn a_weight_gives_the_same_bits_before_and_after_its_repacking() {
-    let cpu = Cpu::open(&DeviceOptions::default()).unwrap();
-    let shape = Shape::new(150, 128);
-    for host in [HostWeight::Dense(floats(5, shape, DType::BF16)), affine(shape, 4, 64, DType::F16, words(4))] {
-        for rows in [1, 7, 70] {
-            let panels = Panels::new(&host, &Arena::new(0)).unwrap().unwrap();
-            // Interrupted after two panels, as when the device closes.
-            let asked = Cell::new(0);
-            panels.repack_while(|| asked.replace(asked.get() + 1) < 1);
-            let [in_place, repacked] = [f32::NAN, 0.0].map(|stale| {
-                let mut out = vec![stale; rows * 150];
-                matmul(Portable, &cpu, &noise(1, rows * 128), &panels, &mut out).unwrap();
-                out
-            });
-            assert!(in_place == repacked, "{rows} rows of {host:?}");
-        }
-    }
-}
-
-/// Counts the times that its pages were let go.
-struct Watched(Vec<u8>, Arc<AtomicUsize>);
-
-impl ByteSource for Watched {
-    fn bytes(&self) -> &[u8] {
-        &self.0
-    }
-
-    fn release(&self, _: Range<usize>) {
-        self.1.fetch_add(1, Ordering::Relaxed);
-    }
-}
-
-#[test]
-fn after_a_sync_every_matrix_has_let_its_checkpoint_pages_go() {
-    for threads in [1, 2] {
-        let context = Context::open(&ContextOptions::new("cpu").threads(threads)).unwrap();
-        let releases = Arc::new(AtomicUsize::new(0));
-        let bytes = Bytes::new(Watched(vec![0; 1 << 20], Arc::clone(&releases)));
-        let host = HostWeight::Dense(HostTensor::new(Shape::new(512, 1024), DType::BF16, bytes).unwrap());
-        let weights: Vec<_> = (0..20).map(|_| context.weight(host.clone(), WeightRole::Matmul).unwrap()).collect();
-        context.sync().unwrap();
-        assert_eq!(releases.load(Ordering::Relaxed), weights.len());
-    }
 }

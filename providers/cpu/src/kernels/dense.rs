@@ -26,7 +26,16 @@ impl Element for Bf16 {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Dense<E>(pub(super) E);
+pub(super) struct Dense<E> {
+    _element: E,
+    ahead: isize,
+}
+
+impl<E> Dense<E> {
+    pub(super) fn new(element: E) -> Self {
+        Self { _element: element, ahead: PREFETCH as isize }
+    }
+}
 
 impl<S: Simd, E: Element> Microkernel<S> for Dense<E> {
     type Packed = Lanes;
@@ -36,6 +45,11 @@ impl<S: Simd, E: Element> Microkernel<S> for Dense<E> {
     #[inline(always)]
     fn shape(rows: usize, tile: impl Tile) {
         S::float_tile(rows, tile);
+    }
+
+    #[inline(always)]
+    fn prefetching(self, ahead: isize) -> Self {
+        Self { ahead, ..self }
     }
 
     #[inline(always)]
@@ -61,8 +75,8 @@ impl<S: Simd, E: Element> Microkernel<S> for Dense<E> {
         for x in x {
             for pair in 0..LANES / 2 {
                 // Written out twice, since the compiler does not unroll a body of this size.
-                step::<S, E, ROWS, COLS>(s, &mut sums, x, 2 * pair, &panels, at, false);
-                step::<S, E, ROWS, COLS>(s, &mut sums, x, 2 * pair + 1, &panels, at + pair_lines - 1, true);
+                self.step(s, &mut sums, x, 2 * pair, &panels, at);
+                self.step(s, &mut sums, x, 2 * pair + 1, &panels, at + pair_lines - 1);
                 at += pair_lines;
             }
         }
@@ -70,36 +84,38 @@ impl<S: Simd, E: Element> Microkernel<S> for Dense<E> {
     }
 }
 
-/// Adds the products of one input, whose weights are in line `at` of each panel.
-#[inline(always)]
-fn step<S: Simd, E: Element, const ROWS: usize, const COLS: usize>(
-    s: S,
-    sums: &mut [[S::F; COLS]; ROWS],
-    x: &[Lanes; ROWS],
-    input: usize,
-    panels: &[&[Line]; COLS],
-    at: usize,
-    second: bool,
-) {
-    let mut weights = [s.splat(0.0); COLS];
-    for col in 0..COLS {
-        // SAFETY: `multiply` checked that each panel has the lines for all of its inputs.
-        let line = unsafe { panels[col].get_unchecked(at) };
-        if !second || E::FLOAT == Float::F32 {
-            prefetch(std::ptr::from_ref(line).wrapping_add(PREFETCH));
+impl<E: Element> Dense<E> {
+    /// Adds the products of one input, whose weights are in line `at` of each panel.
+    #[inline(always)]
+    fn step<S: Simd, const ROWS: usize, const COLS: usize>(
+        self,
+        s: S,
+        sums: &mut [[S::F; COLS]; ROWS],
+        x: &[Lanes; ROWS],
+        input: usize,
+        panels: &[&[Line]; COLS],
+        at: usize,
+    ) {
+        let (mut weights, second) = ([s.splat(0.0); COLS], input % 2 == 1);
+        for col in 0..COLS {
+            // SAFETY: `multiply` checked that each panel has the lines for all of its inputs.
+            let line = unsafe { panels[col].get_unchecked(at) };
+            if !second || E::FLOAT == Float::F32 {
+                prefetch(std::ptr::from_ref(line).wrapping_offset(self.ahead));
+            }
+            weights[col] = match E::FLOAT {
+                Float::F32 => s.load(bytemuck::must_cast_ref(line)),
+                Float::F16 => s.load_f16(&bytemuck::must_cast_ref::<_, [Halves; 2]>(line)[usize::from(second)]),
+                Float::Bf16 => s.load_bf16_pair(line, second),
+            };
+            // One row has the widest tiles, with no registers to spare for holding every column's weights.
+            if ROWS == 1 {
+                sums[0][col] = s.mul_add(s.splat(x[0][input]), weights[col], sums[0][col]);
+            }
         }
-        weights[col] = match E::FLOAT {
-            Float::F32 => s.load(bytemuck::must_cast_ref(line)),
-            Float::F16 => s.load_f16(&bytemuck::must_cast_ref::<_, [Halves; 2]>(line)[usize::from(second)]),
-            Float::Bf16 => s.load_bf16_pair(line, second),
-        };
-        // One row has the widest tiles, with no registers to spare for holding every column's weights.
-        if ROWS == 1 {
-            sums[0][col] = s.mul_add(s.splat(x[0][input]), weights[col], sums[0][col]);
+        if ROWS > 1 {
+            accumulate(s, sums, x, input, weights);
         }
-    }
-    if ROWS > 1 {
-        accumulate(s, sums, x, input, weights);
     }
 }
 

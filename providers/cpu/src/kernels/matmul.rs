@@ -1,31 +1,20 @@
-//! The loops that every weight format shares: pack the activations into tiles, then run tiles against panels.
-
-use std::iter::StepBy;
-use std::ops::Range;
+//! Matrix products: which innermost loop serves a weight, and what all of them share.
 
 use bytemuck::{Pod, Zeroable};
 use opsel_ops::Result;
 
 use super::affine::Affine;
+use super::bf16::{ByLine, EXPANDING_ROWS, Expanding, Paired};
 use super::dense::{Bf16, Dense, F16, F32};
-use crate::Cpu;
-use crate::panels::{Float, Format, Panels};
+use super::tiling::{self, Kernel, Operand, Product};
+use crate::matrix::{Matrix, View};
+use crate::panels::{Float, Format};
 use crate::pool::Disjoint;
-use crate::scratch::with_scratch;
-use crate::simd::{LANES, Line, Simd, Tile};
-
-/// The most panels in a task. They lie far apart, and the next task continues each of them: a core reads several long streams
-/// much faster than one.
-const STRIP: usize = 4;
-
-/// Tiles of rows in a task: enough to pay for bringing a strip into cache, and few enough to stay there.
-const TILES_PER_TASK: usize = 4;
+use crate::simd::{Bf16Dot, LANES, Line, Simd, Tile};
+use crate::{Cpu, compact};
 
 /// How many lines ahead of its reads a kernel asks for a panel.
 pub(super) const PREFETCH: usize = 64;
-
-/// Up to this many activations are packed by the caller alone.
-const SERIAL_PACKING: usize = 1 << 13;
 
 /// The innermost loop for one weight format.
 pub(super) trait Microkernel<S: Simd>: Copy + Sync {
@@ -38,6 +27,18 @@ pub(super) trait Microkernel<S: Simd>: Copy + Sync {
 
     /// Runs `tile` at the shape for `rows` rows.
     fn shape(rows: usize, tile: impl Tile);
+
+    /// Runs `kernel` in a function that is compiled for the instructions that the other methods use.
+    #[inline(always)]
+    fn enter(self, s: S, kernel: impl FnOnce()) {
+        s.enter(kernel);
+    }
+
+    /// The same kernel, but asking for the memory that lies `ahead` lines from each read, if it can be told.
+    #[inline(always)]
+    fn prefetching(self, _ahead: isize) -> Self {
+        self
+    }
 
     /// Packs `row` into every `stride`th item of `out`.
     fn pack(self, s: S, row: &[f32], out: &mut [Self::Packed], stride: usize);
@@ -52,15 +53,89 @@ pub(super) trait Microkernel<S: Simd>: Copy + Sync {
 }
 
 /// `out = x · weightᵀ`.
-pub(crate) fn matmul<S: Simd>(s: S, cpu: &Cpu, x: &[f32], weight: &Panels, out: &mut [f32]) -> Result<()> {
-    match weight.format {
-        Format::Dense(Float::F32) => run(s.floats(), Dense(F32), cpu, x, weight, out),
-        Format::Dense(Float::F16) => run(s.floats(), Dense(F16), cpu, x, weight, out),
-        Format::Dense(Float::Bf16) => run(s.floats(), Dense(Bf16), cpu, x, weight, out),
-        Format::Affine { bits: 4, group_size, scales } => {
-            run(s, Affine::<4> { group_size, scales }, cpu, x, weight, out)
+pub(crate) fn matmul<S: Simd>(s: S, cpu: &Cpu, x: &[f32], weight: &Matrix, out: &mut [f32]) -> Result<()> {
+    tiling::multiply(cpu, x, &mut [operand(s, cpu, x, weight, out)], None)
+}
+
+fn operand<'a, S: Simd>(s: S, cpu: &Cpu, x: &[f32], weight: &'a Matrix, out: &'a mut [f32]) -> Operand<'a> {
+    let (rows, view, floats) = (x.len() / weight.panels.shape.cols(), weight.view(cpu.pool()), s.floats());
+    let mut reads_compact = false;
+    let kernel = match weight.panels.format {
+        Format::Dense(Float::F32) => boxed(floats, Dense::new(F32)),
+        Format::Dense(Float::F16) => boxed(floats, Dense::new(F16)),
+        Format::Dense(Float::Bf16) => {
+            let spilled = spilled_for(&view, rows);
+            reads_compact = spilled.is_some();
+            match s.bf16().filter(|_| cpu.rounds_to_bf16()) {
+                Some(dot) => for_bf16(dot.floats(), Paired { dot, ahead: PREFETCH as isize }, spilled),
+                None => for_bf16(floats, Dense::new(Bf16), spilled),
+            }
         }
-        Format::Affine { group_size, scales, .. } => run(s, Affine::<8> { group_size, scales }, cpu, x, weight, out),
+        Format::Affine { bits: 4, group_size, scales } => boxed(s, Affine::<4> { group_size, scales }),
+        Format::Affine { group_size, scales, .. } => boxed(s, Affine::<8> { group_size, scales }),
+    };
+    Operand::new(kernel, view, reads_compact, Disjoint::new(out))
+}
+
+/// The spilled lines of a compact matrix, if its panels are best expanded in registers.
+fn spilled_for<'a>(view: &View<'a>, rows: usize) -> Option<&'a [Line]> {
+    view.stored.filter(|_| rows <= EXPANDING_ROWS)?.spilled
+}
+
+fn for_bf16<'a, S: Simd>(s: S, plain: impl ByLine<S> + 'a, spilled: Option<&'a [Line]>) -> Box<dyn Kernel + 'a> {
+    match spilled {
+        Some(spilled) => boxed(s, Expanding { plain, spilled }),
+        None => boxed(s, plain),
+    }
+}
+
+fn boxed<'a, S: Simd>(s: S, kernel: impl Microkernel<S> + 'a) -> Box<dyn Kernel + 'a> {
+    Box::new(InTier { s, kernel })
+}
+
+struct InTier<S, K> {
+    s: S,
+    kernel: K,
+}
+
+impl<S: Simd, K: Microkernel<S>> Kernel for InTier<S, K> {
+    fn most_rows(&self) -> usize {
+        K::ROWS
+    }
+
+    fn height(&self, rows: usize) -> usize {
+        let mut height = 0;
+        K::shape(rows, Height(&mut height));
+        height
+    }
+
+    fn row_words(&self, inputs: usize) -> usize {
+        inputs.div_ceil(K::RUN) * size_of::<K::Packed>() / size_of::<u32>()
+    }
+
+    fn pack(&self, x: &[f32], inputs: usize, out: &mut [u32]) {
+        let (Self { s, kernel }, out) = (self, bytemuck::cast_slice_mut::<_, K::Packed>(out));
+        let height = out.len() / inputs.div_ceil(K::RUN);
+        if x.len() < height * inputs {
+            out.fill(K::Packed::zeroed());
+        }
+        kernel.enter(
+            *s,
+            #[inline(always)]
+            || {
+                for (index, row) in x.chunks(inputs).enumerate() {
+                    kernel.pack(*s, row, &mut out[index..], height);
+                }
+            },
+        );
+    }
+
+    fn expand(&self, panel: &[Line], spilled: &[Line], plain: &mut [Line]) {
+        compact::expand(self.s.floats(), panel, spilled, plain);
+    }
+
+    fn multiply(&self, product: &Product<'_>) {
+        K::shape(product.rows.len(), Shaped { s: self.s, kernel: self.kernel.prefetching(product.ahead), product });
     }
 }
 
@@ -74,154 +149,19 @@ impl Tile for Height<'_> {
     }
 }
 
-/// How rows are cut into tiles: as few as possible, and then as even as the tier's shapes allow.
-#[derive(Clone, Copy)]
-struct Tiles {
-    rows: usize,
-    height: usize,
-}
-
-impl Tiles {
-    fn count(self) -> usize {
-        self.rows.div_ceil(self.height)
-    }
-
-    fn rows(self, tile: usize) -> Range<usize> {
-        tile * self.height..self.rows.min((tile + 1) * self.height)
-    }
-}
-
-/// How panels are cut into strips: first into equal shares, and each share into interleaved strips.
-#[derive(Clone, Copy)]
-struct Strips {
-    panels: usize,
-    shares: usize,
-    per_share: usize,
-}
-
-impl Strips {
-    fn new(panels: usize, shares: usize, width: usize) -> Self {
-        let shares = shares.min(panels);
-        Self { panels, shares, per_share: panels.div_ceil(shares).div_ceil(width) }
-    }
-
-    fn count(self) -> usize {
-        self.shares * self.per_share
-    }
-
-    fn panels(self, strip: usize) -> StepBy<Range<usize>> {
-        let (share, start) = (strip / self.per_share, |share: usize| share * self.panels / self.shares);
-        (start(share) + strip % self.per_share..start(share + 1)).step_by(self.per_share)
-    }
-}
-
-fn run<S: Simd, K: Microkernel<S>>(
+struct Shaped<'a, S, K> {
     s: S,
     kernel: K,
-    cpu: &Cpu,
-    x: &[f32],
-    weight: &Panels,
-    out: &mut [f32],
-) -> Result<()> {
-    let height_for = |rows| {
-        let mut height = 0;
-        K::shape(rows, Height(&mut height));
-        height
-    };
-    let inputs = weight.shape.cols();
-    let (rows, runs) = (x.len() / inputs, inputs.div_ceil(K::RUN));
-    let tiles = Tiles { rows, height: height_for(rows.div_ceil(rows.div_ceil(K::ROWS))) };
-
-    // A tile is `[runs, height]`, so its rows lie at fixed offsets and never compete for a cache set.
-    let last = tiles.rows(tiles.count() - 1);
-    let (items, tile_len) = ((last.start + height_for(last.len())) * runs, tiles.height * runs);
-    let mut scratch = cpu.floats(items * size_of::<K::Packed>() / size_of::<f32>())?;
-    let packed: &mut [K::Packed] = bytemuck::cast_slice_mut(scratch.values_mut());
-    let pack = move |tile: usize, out: &mut [K::Packed]| {
-        let (rows, height) = (tiles.rows(tile), out.len() / runs);
-        if rows.len() < height {
-            out.fill(K::Packed::zeroed());
-        }
-        s.enter(
-            #[inline(always)]
-            || {
-                for (index, row) in rows.enumerate() {
-                    kernel.pack(s, &x[row * inputs..][..inputs], &mut out[index..], height);
-                }
-            },
-        );
-    };
-    if x.len() <= SERIAL_PACKING {
-        packed.chunks_mut(tile_len).enumerate().for_each(|(tile, out)| pack(tile, out));
-    } else {
-        cpu.pool().for_each_chunk(packed, tile_len, pack);
-    }
-
-    let lines = weight.for_call(cpu.pool());
-    if lines.is_none() {
-        cpu.repacker().stand_down();
-    }
-    // A strip that has to be packed first is packed once, for all rows.
-    let blocks = if lines.is_some() { tiles.count().div_ceil(TILES_PER_TASK) } else { 1 };
-    let strips = match rows {
-        // Bound by memory: each thread gets the same number of bytes, as several streams.
-        ..=4 => Strips::new(weight.count(), cpu.pool().threads(), STRIP),
-        // Bound by arithmetic, with few tasks: small ones balance better.
-        _ if blocks == 1 => Strips::new(weight.count(), 1, STRIP / 2),
-        _ => Strips::new(weight.count(), 1, STRIP),
-    };
-    // The closure owns all that it needs: each reference to the caller's stack would cost a worker a cache miss.
-    let (packed, out, outputs, len) = (&*packed, Disjoint::new(out), weight.shape.rows(), weight.panel_lines);
-    cpu.pool().for_each(strips.count() * blocks, move |task| {
-        let (numbers, block) = (strips.panels(task % strips.count()), task / strips.count());
-        let multiply = |panels: &[Panel<'_>]| {
-            for tile in block * tiles.count() / blocks..(block + 1) * tiles.count() / blocks {
-                let (x, rows) = (&packed[tile * tile_len..], tiles.rows(tile));
-                K::shape(rows.len(), Product { s, kernel, x, runs, rows, panels, outputs, out: &out });
-            }
-        };
-        let count = numbers.len();
-        match lines {
-            Some(lines) => multiply(&strip(numbers.map(|number| (number, &lines[number * len..][..len])))[..count]),
-            None => with_scratch(count * len, |scratch| {
-                numbers.clone().zip(scratch.chunks_mut(len)).for_each(|(number, out)| weight.pack(number, out));
-                multiply(&strip(numbers.zip(scratch.chunks(len)))[..count]);
-            }),
-        }
-    });
-    if lines.is_none() {
-        // The repacking may have ended meanwhile, and this call mapped the pages again.
-        weight.release_host();
-    }
-    Ok(())
+    product: &'a Product<'a>,
 }
 
-/// A panel's number and its lines.
-type Panel<'a> = (usize, &'a [Line]);
-
-#[inline(always)]
-fn strip<'a>(mut panels: impl Iterator<Item = Panel<'a>>) -> [Panel<'a>; STRIP] {
-    std::array::from_fn(|_| panels.next().unwrap_or_default())
-}
-
-/// One tile of rows against one strip. No two products share an output.
-struct Product<'a, S: Simd, K: Microkernel<S>> {
-    s: S,
-    kernel: K,
-    x: &'a [K::Packed],
-    runs: usize,
-    rows: Range<usize>,
-    panels: &'a [Panel<'a>],
-    outputs: usize,
-    out: &'a Disjoint<'a, f32>,
-}
-
-impl<S: Simd, K: Microkernel<S>> Tile for Product<'_, S, K> {
+impl<S: Simd, K: Microkernel<S>> Tile for Shaped<'_, S, K> {
     #[inline(always)]
     fn run<const ROWS: usize, const COLS: usize>(self) {
-        let Self { s, kernel, x, runs, rows, panels, outputs, out } = self;
-        let x = &x.as_chunks::<ROWS>().0[..runs];
-        s.enter(
+        let Self { s, kernel, product: &Product { x, ref rows, panels, outputs, out, .. } } = self;
+        let x = bytemuck::cast_slice::<_, K::Packed>(x).as_chunks::<ROWS>().0;
+        kernel.enter(
+            s,
             #[inline(always)]
             move || {
                 for panels in panels.chunks(COLS) {

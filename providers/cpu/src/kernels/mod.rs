@@ -2,6 +2,9 @@
 
 mod affine;
 pub(crate) mod attention;
+mod bf16;
 mod dense;
+pub(crate) mod lookup;
 pub(crate) mod matmul;
 pub(crate) mod rowwise;
+mod tiling;

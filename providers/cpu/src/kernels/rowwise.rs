@@ -62,8 +62,14 @@ pub(crate) fn silu_and_mul<S: Simd>(s: S, gate: &[f32], up: &[f32], out: &mut [f
         up,
         out,
         #[inline(always)]
-        |gate, up| s.mul(s.div(gate, s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), gate)))), up),
+        |gate, up| self::gate(s, gate, up),
     );
+}
+
+/// `silu(gate) * up`.
+#[inline(always)]
+pub(super) fn gate<S: Simd>(s: S, gate: S::F, up: S::F) -> S::F {
+    s.mul(s.div(gate, s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), gate)))), up)
 }
 
 #[inline(always)]

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Halves, LANES, Lanes, Line, Simd, Tile, intrinsics};
+use super::{Halves, LANES, Lanes, Line, Portable, Simd, Tile, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());
@@ -49,6 +49,7 @@ impl Simd for Avx2 {
     const BYTE_OFFSET: f32 = 128.0;
 
     type Floats = Self;
+    type Bf16 = Portable;
     type F = Floats;
     type Bytes = Ints;
     /// Pairs of i16 for nibbles, where 16 products of at most 15 × 127 fit; i32 for bytes.
@@ -64,6 +65,11 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn floats(self) -> Self {
         self
+    }
+
+    #[inline]
+    fn bf16(self) -> Option<Portable> {
+        None
     }
 
     #[inline(always)]
@@ -139,9 +145,6 @@ impl Simd for Avx2 {
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(h => _mm256_fmadd_ps(a[h], b[h], c[h])) }
         fn max(a: Floats, b: Floats) -> Floats { both!(h => _mm256_max_ps(a[h], b[h])) }
         fn min(a: Floats, b: Floats) -> Floats { both!(h => _mm256_min_ps(a[h], b[h])) }
-        fn shift_to_exponent(value: Floats) -> Floats {
-            both!(h => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(value[h]))))
-        }
         fn reduce_sum(value: Floats) -> f32 {
             let eight = _mm256_add_ps(value[0], value[1]);
             let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
@@ -153,6 +156,20 @@ impl Simd for Avx2 {
             let four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+
+        fn mask(words: Floats, mask: u32) -> Floats {
+            both!(h => _mm256_and_ps(words[h], _mm256_castsi256_ps(_mm256_set1_epi32(mask.cast_signed()))))
+        }
+        fn or(a: Floats, b: Floats) -> Floats { both!(h => _mm256_or_ps(a[h], b[h])) }
+        fn add_words(a: Floats, b: Floats) -> Floats {
+            both!(h => _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(a[h]), _mm256_castps_si256(b[h]))))
+        }
+        fn shift_left(words: Floats, bits: i32) -> Floats {
+            both!(h => _mm256_castsi256_ps(_mm256_sllv_epi32(_mm256_castps_si256(words[h]), _mm256_set1_epi32(bits))))
+        }
+        fn shift_right(words: Floats, bits: i32) -> Floats {
+            both!(h => _mm256_castsi256_ps(_mm256_srlv_epi32(_mm256_castps_si256(words[h]), _mm256_set1_epi32(bits))))
         }
 
         fn nibbles(from: &Line, high: bool) -> Ints {

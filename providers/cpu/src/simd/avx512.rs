@@ -1,8 +1,9 @@
 //! AVX-512: Skylake Xeons and later. With `VNNI`, an integer dot product is one instruction: Cascade Lake, Zen 4.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
-use super::{Halves, LANES, Lanes, Line, Simd, Tile, intrinsics};
+use super::{Bf16Dot, Halves, LANES, Lanes, Line, Pairs, Simd, Tile, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512<const VNNI: bool>(());
@@ -22,6 +23,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const BYTE_OFFSET: f32 = if VNNI { 0.0 } else { 128.0 };
 
     type Floats = Avx512<false>;
+    type Bf16 = Avx512Bf16;
     type F = __m512;
     type Bytes = __m512i;
     /// Without VNNI, pairs of i16 for nibbles, where 16 products of at most 15 × 127 fit; otherwise i32.
@@ -40,6 +42,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     #[inline(always)]
     fn floats(self) -> Avx512<false> {
         Avx512(())
+    }
+
+    #[inline]
+    fn bf16(self) -> Option<Avx512Bf16> {
+        (VNNI && is_x86_feature_detected!("avx512bf16")).then_some(Avx512Bf16(()))
     }
 
     #[inline(always)]
@@ -109,11 +116,22 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
         fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
-        fn shift_to_exponent(value: __m512) -> __m512 {
-            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(value)))
-        }
         fn reduce_sum(value: __m512) -> f32 { _mm512_reduce_add_ps(value) }
         fn reduce_max(value: __m512) -> f32 { _mm512_reduce_max_ps(value) }
+
+        fn mask(words: __m512, mask: u32) -> __m512 {
+            _mm512_castsi512_ps(_mm512_and_si512(_mm512_castps_si512(words), _mm512_set1_epi32(mask.cast_signed())))
+        }
+        fn or(a: __m512, b: __m512) -> __m512 { _mm512_or_ps(a, b) }
+        fn add_words(a: __m512, b: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)))
+        }
+        fn shift_left(words: __m512, bits: i32) -> __m512 {
+            _mm512_castsi512_ps(_mm512_sllv_epi32(_mm512_castps_si512(words), _mm512_set1_epi32(bits)))
+        }
+        fn shift_right(words: __m512, bits: i32) -> __m512 {
+            _mm512_castsi512_ps(_mm512_srlv_epi32(_mm512_castps_si512(words), _mm512_set1_epi32(bits)))
+        }
 
         fn nibbles(from: &Line, high: bool) -> __m512i {
             let words = _mm512_load_si512(from.0.as_ptr().cast());
@@ -140,5 +158,37 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn dot_to_f32<const BITS>(sum: __m512i) -> __m512 {
             _mm512_cvtepi32_ps(if !VNNI && BITS == 4 { _mm512_madd_epi16(sum, _mm512_set1_epi16(1)) } else { sum })
         }
+    }
+}
+
+/// `vdpbf16ps`: Cooper Lake, Sapphire Rapids, Zen 4.
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512Bf16(());
+
+impl Bf16Dot for Avx512Bf16 {
+    type Floats = Avx512<false>;
+
+    #[inline(always)]
+    fn floats(self) -> Avx512<false> {
+        Avx512(())
+    }
+
+    #[inline(always)]
+    fn enter(self, kernel: impl FnOnce()) {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+        fn compiled(kernel: impl FnOnce()) {
+            kernel();
+        }
+        // SAFETY: `Simd::bf16` found the features.
+        unsafe { compiled(kernel) }
+    }
+
+    intrinsics! {
+        fn dot(sum: __m512, weights: __m512, x: u32) -> __m512 {
+            let weights = transmute::<__m512, __m512bh>(weights);
+            _mm512_dpbf16_ps(sum, weights, transmute::<__m512i, __m512bh>(_mm512_set1_epi32(x.cast_signed())))
+        }
+        fn round(values: __m512) -> Pairs { transmute::<__m256bh, Pairs>(_mm512_cvtneps_pbh(values)) }
     }
 }

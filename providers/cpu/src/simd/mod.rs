@@ -27,6 +27,9 @@ pub(crate) type Lanes = [f32; LANES];
 /// Sixteen 16-bit floats in memory.
 pub(crate) type Halves = [u16; LANES];
 
+/// Sixteen bf16 values in memory, two in each word.
+pub(crate) type Pairs = [u32; LANES / 2];
+
 /// One aligned cache line: a 32-bit word for each lane.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
@@ -52,7 +55,9 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     /// The lowest tier with the same float instructions. Kernels that need no others are compiled for it alone.
     type Floats: Simd;
-    /// 16 × f32.
+    /// What [`Simd::bf16`] gives.
+    type Bf16: Bf16Dot;
+    /// 16 × f32, or the bits of 16 words.
     type F: Copy;
     /// 16 × 4 small integer weights.
     type Bytes: Copy;
@@ -61,6 +66,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     fn detect() -> Option<Self>;
     fn floats(self) -> Self::Floats;
+    /// The dot product of bf16 pairs, where both the tier and the CPU have one.
+    fn bf16(self) -> Option<Self::Bf16>;
     /// Runs `kernel` in a function of its own that is compiled for this tier.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
     /// Runs `tile` at this tier's best shape for `rows` rows of f32 sums.
@@ -89,10 +96,15 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
     /// NaN where `b` is NaN.
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
-    /// Shifts the low bits of each lane into its exponent field.
-    fn shift_to_exponent(self, value: Self::F) -> Self::F;
     fn reduce_sum(self, value: Self::F) -> f32;
     fn reduce_max(self, value: Self::F) -> f32;
+
+    fn mask(self, words: Self::F, mask: u32) -> Self::F;
+    fn or(self, a: Self::F, b: Self::F) -> Self::F;
+    /// Adds the words as integers.
+    fn add_words(self, a: Self::F, b: Self::F) -> Self::F;
+    fn shift_left(self, words: Self::F, bits: i32) -> Self::F;
+    fn shift_right(self, words: Self::F, bits: i32) -> Self::F;
 
     /// The low or the high nibble of each byte.
     fn nibbles(self, from: &Line, high: bool) -> Self::Bytes;
@@ -102,6 +114,11 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Adds to each lane the product of its four `BITS`-bit weights with the four signed bytes of `x`.
     fn dot<const BITS: usize>(self, sum: Self::Dot, weights: Self::Bytes, x: u32) -> Self::Dot;
     fn dot_to_f32<const BITS: usize>(self, sum: Self::Dot) -> Self::F;
+
+    #[inline(always)]
+    fn load_words(self, from: &Line) -> Self::F {
+        self.load(bytemuck::must_cast_ref(from))
+    }
 
     /// Loads up to 16 values; the other lanes get `fill`.
     #[inline(always)]
@@ -147,8 +164,52 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
             series = self.mul_add(series, r, self.splat(coefficient));
         }
-        self.mul(series, self.shift_to_exponent(biased))
+        self.mul(series, self.shift_left(biased, 23))
     }
+}
+
+/// An instruction that multiplies pairs of bf16 values. A value exists only on a CPU that has it.
+pub(crate) trait Bf16Dot: Copy + Send + Sync + 'static {
+    /// The tier of its vectors.
+    type Floats: Simd;
+
+    fn floats(self) -> Self::Floats;
+    /// As [`Simd::enter`], with this instruction too.
+    fn enter(self, kernel: impl FnOnce());
+    /// Adds to each lane the products of its two `weights` with the two halves of `x`.
+    fn dot(self, sum: Vector<Self>, weights: Vector<Self>, x: u32) -> Vector<Self>;
+
+    /// Rounds to the nearest bf16 values, with ties to even.
+    #[inline(always)]
+    fn round(self, values: Vector<Self>) -> Pairs {
+        let (mut lanes, mut halves) = ([0.0; LANES], [0; LANES]);
+        self.floats().store(values, &mut lanes);
+        for (half, value) in halves.iter_mut().zip(lanes) {
+            *half = half::bf16::from_f32(value).to_bits();
+        }
+        bytemuck::must_cast::<Halves, _>(halves)
+    }
+}
+
+type Vector<D> = <<D as Bf16Dot>::Floats as Simd>::F;
+
+/// Whether a tier of this CPU has [`Simd::bf16`] as an instruction.
+pub(crate) fn has_bf16_instruction() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return Avx512::<true>::detect().and_then(Simd::bf16).is_some();
+    #[cfg(target_arch = "aarch64")]
+    return Neon::detect().and_then(Simd::bf16).is_some();
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    return false;
+}
+
+/// Whether a core expands [`compact`](crate::compact) panels faster than memory delivers them. With 128-bit vectors
+/// that is doubtful.
+pub(crate) fn has_wide_vectors() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return Avx2::detect().is_some();
+    #[cfg(not(target_arch = "x86_64"))]
+    return false;
 }
 
 /// 1.5 · 2²³: a sum with it has no bits left for a fraction.

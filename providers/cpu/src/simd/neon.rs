@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::{Halves, LANES, Lanes, Line, Simd, Tile, intrinsics};
+use super::{Bf16Dot, Halves, LANES, Lanes, Line, Simd, Tile, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(());
@@ -57,6 +57,7 @@ impl Simd for Neon {
     const BYTE_OFFSET: f32 = 128.0;
 
     type Floats = Self;
+    type Bf16 = NeonBf16;
     type F = Floats;
     type Bytes = Bytes;
     type Dot = Ints;
@@ -69,6 +70,11 @@ impl Simd for Neon {
     #[inline(always)]
     fn floats(self) -> Self {
         self
+    }
+
+    #[inline]
+    fn bf16(self) -> Option<NeonBf16> {
+        is_aarch64_feature_detected!("bf16").then_some(NeonBf16(self))
     }
 
     #[inline(always)]
@@ -137,14 +143,27 @@ impl Simd for Neon {
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { each!(p => vfmaq_f32(c[p], a[p], b[p])) }
         fn max(a: Floats, b: Floats) -> Floats { each!(p => vmaxq_f32(a[p], b[p])) }
         fn min(a: Floats, b: Floats) -> Floats { each!(p => vminq_f32(a[p], b[p])) }
-        fn shift_to_exponent(value: Floats) -> Floats {
-            each!(p => vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(value[p]))))
-        }
         fn reduce_sum(value: Floats) -> f32 {
             vaddvq_f32(vaddq_f32(vaddq_f32(value[0], value[2]), vaddq_f32(value[1], value[3])))
         }
         fn reduce_max(value: Floats) -> f32 {
             vmaxvq_f32(vmaxq_f32(vmaxq_f32(value[0], value[2]), vmaxq_f32(value[1], value[3])))
+        }
+
+        fn mask(words: Floats, mask: u32) -> Floats {
+            each!(p => vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(words[p]), vdupq_n_u32(mask))))
+        }
+        fn or(a: Floats, b: Floats) -> Floats {
+            each!(p => vreinterpretq_f32_u32(vorrq_u32(vreinterpretq_u32_f32(a[p]), vreinterpretq_u32_f32(b[p]))))
+        }
+        fn add_words(a: Floats, b: Floats) -> Floats {
+            each!(p => vreinterpretq_f32_u32(vaddq_u32(vreinterpretq_u32_f32(a[p]), vreinterpretq_u32_f32(b[p]))))
+        }
+        fn shift_left(words: Floats, bits: i32) -> Floats {
+            each!(p => vreinterpretq_f32_u32(vshlq_u32(vreinterpretq_u32_f32(words[p]), vdupq_n_s32(bits))))
+        }
+        fn shift_right(words: Floats, bits: i32) -> Floats {
+            each!(p => vreinterpretq_f32_u32(vshlq_u32(vreinterpretq_u32_f32(words[p]), vdupq_n_s32(-bits))))
         }
 
         fn nibbles(from: &Line, high: bool) -> Bytes {
@@ -161,5 +180,48 @@ impl Simd for Neon {
             each!(p => sdot(sum[p], weights[p], x))
         }
         fn dot_to_f32<const BITS>(sum: Ints) -> Floats { each!(p => vcvtq_f32_s32(sum[p])) }
+    }
+}
+
+/// `bfdot`: Apple M2, Graviton 3, Cortex-A710 and later.
+#[derive(Clone, Copy)]
+pub(crate) struct NeonBf16(Neon);
+
+/// `vbfdotq_f32`, which stable Rust lacks.
+#[inline]
+#[target_feature(enable = "neon,bf16")]
+fn bfdot(mut sum: float32x4_t, a: float32x4_t, b: uint32x4_t) -> float32x4_t {
+    // SAFETY: the instruction touches only its registers.
+    unsafe {
+        asm!(
+            "bfdot {:v}.4s, {:v}.8h, {:v}.8h",
+            inout(vreg) sum, in(vreg) a, in(vreg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+impl Bf16Dot for NeonBf16 {
+    type Floats = Neon;
+
+    #[inline(always)]
+    fn floats(self) -> Neon {
+        self.0
+    }
+
+    #[inline(always)]
+    fn enter(self, kernel: impl FnOnce()) {
+        #[inline(never)]
+        #[target_feature(enable = "neon,dotprod,bf16")]
+        fn compiled(kernel: impl FnOnce()) {
+            kernel();
+        }
+        // SAFETY: `Simd::bf16` found the features.
+        unsafe { compiled(kernel) }
+    }
+
+    intrinsics! {
+        fn dot(sum: Floats, weights: Floats, x: u32) -> Floats { each!(p => bfdot(sum[p], weights[p], vdupq_n_u32(x))) }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::{Halves, LANES, Lanes, Line, Simd, Tile};
+use super::{Bf16Dot, Halves, LANES, Lanes, Line, Simd, Tile};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
@@ -32,6 +32,7 @@ impl Simd for Portable {
     const BYTE_OFFSET: f32 = 0.0;
 
     type Floats = Self;
+    type Bf16 = Self;
     type F = Lanes;
     type Bytes = [u32; LANES];
     /// Exact: 32 products of at most 255 × 127 stay below 2²⁴. Baseline x86-64 has no 32-bit integer multiply.
@@ -45,6 +46,11 @@ impl Simd for Portable {
     #[inline(always)]
     fn floats(self) -> Self {
         self
+    }
+
+    #[inline]
+    fn bf16(self) -> Option<Self> {
+        Some(self)
     }
 
     #[inline(never)]
@@ -78,7 +84,12 @@ impl Simd for Portable {
         fn mul_add(a: Lanes, b: Lanes, c: Lanes) -> Lanes { i => a[i] * b[i] + c[i] }
         fn max(a: Lanes, b: Lanes) -> Lanes { i => if a[i] > b[i] { a[i] } else { b[i] } }
         fn min(a: Lanes, b: Lanes) -> Lanes { i => if a[i] < b[i] { a[i] } else { b[i] } }
-        fn shift_to_exponent(value: Lanes) -> Lanes { i => f32::from_bits(value[i].to_bits() << 23) }
+
+        fn mask(words: Lanes, mask: u32) -> Lanes { i => f32::from_bits(words[i].to_bits() & mask) }
+        fn or(a: Lanes, b: Lanes) -> Lanes { i => f32::from_bits(a[i].to_bits() | b[i].to_bits()) }
+        fn add_words(a: Lanes, b: Lanes) -> Lanes { i => f32::from_bits(a[i].to_bits().wrapping_add(b[i].to_bits())) }
+        fn shift_left(words: Lanes, bits: i32) -> Lanes { i => f32::from_bits(words[i].to_bits() << bits) }
+        fn shift_right(words: Lanes, bits: i32) -> Lanes { i => f32::from_bits(words[i].to_bits() >> bits) }
 
         fn nibbles(from: &Line, high: bool) -> [u32; LANES] { i => (from.0[i] >> (4 * u32::from(high))) & 0x0f0f_0f0f }
         fn bytes(from: &Line) -> [u32; LANES] { i => from.0[i] }
@@ -122,5 +133,27 @@ impl Simd for Portable {
     #[inline(always)]
     fn dot_to_f32<const BITS: usize>(self, sum: Lanes) -> Lanes {
         sum
+    }
+}
+
+/// The instruction in plain arithmetic. It gains no speed: it lets every machine test the kernels that use it.
+impl Bf16Dot for Portable {
+    type Floats = Self;
+
+    #[inline(always)]
+    fn floats(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn enter(self, kernel: impl FnOnce()) {
+        Simd::enter(self, kernel);
+    }
+
+    #[inline(always)]
+    fn dot(self, sum: Lanes, weights: Lanes, x: u32) -> Lanes {
+        const HIGH: u32 = u32::MAX << 16;
+        let sum = self.mul_add(self.mask(weights, HIGH), self.splat(f32::from_bits(x & HIGH)), sum);
+        self.mul_add(self.shift_left(weights, 16), self.splat(f32::from_bits(x << 16)), sum)
     }
 }

@@ -1,0 +1,270 @@
+//! Cuts matrix products into tasks: pack the activations into tiles, then run tiles against strips of panels.
+//!
+//! This is compiled once. Tiers and weight formats are behind [`Kernel`].
+
+use std::iter::StepBy;
+use std::ops::Range;
+
+use opsel_ops::Result;
+
+use super::matmul::PREFETCH;
+use crate::Cpu;
+use crate::matrix::View;
+use crate::pool::Disjoint;
+use crate::scratch::with_scratch;
+use crate::simd::Line;
+
+/// The most panels in a task.
+const STRIP: usize = 4;
+
+/// Up to this many rows, a product is bound by memory.
+const FEW_ROWS: usize = 4;
+
+/// Tiles of rows in a task: enough to pay for bringing a strip into cache, and few enough to stay there.
+const TILES_PER_TASK: usize = 4;
+
+/// With this many tasks for each thread, the threads end at about the same time.
+const TASKS_PER_THREAD: usize = 8;
+
+/// Up to this many activations are packed by the caller alone.
+const SERIAL_PACKING: usize = 1 << 13;
+
+/// A [`Microkernel`](super::matmul::Microkernel) in a tier.
+pub(super) trait Kernel: Sync {
+    /// The most rows in a tile.
+    fn most_rows(&self) -> usize;
+    /// The rows of the shape that serves `rows` rows.
+    fn height(&self, rows: usize) -> usize;
+    /// The words in a packed row.
+    fn row_words(&self, inputs: usize) -> usize;
+    /// Packs the rows of one tile as `[runs, height]`, so they lie at fixed offsets and never compete for a cache set.
+    fn pack(&self, x: &[f32], inputs: usize, out: &mut [u32]);
+    /// [`compact::expand`](crate::compact::expand).
+    fn expand(&self, panel: &[Line], spilled: &[Line], plain: &mut [Line]);
+    fn multiply(&self, product: &Product<'_>);
+}
+
+/// A panel's number and its lines.
+type Panel<'a> = (usize, &'a [Line]);
+
+/// One tile of rows against one strip. No two products share an output.
+pub(super) struct Product<'a> {
+    pub(super) x: &'a [u32],
+    pub(super) rows: Range<usize>,
+    pub(super) panels: &'a [Panel<'a>],
+    /// From a line of the panels to one that will soon be needed.
+    pub(super) ahead: isize,
+    pub(super) outputs: usize,
+    pub(super) out: &'a Disjoint<'a, f32>,
+}
+
+/// How rows are cut into tiles: as few as possible, and then as even as the tier's shapes allow.
+#[derive(Clone, Copy, Default)]
+struct Tiles {
+    rows: usize,
+    height: usize,
+    /// Words in a packed row, and in all tiles.
+    row_words: usize,
+    words: usize,
+}
+
+impl Tiles {
+    fn new(kernel: &dyn Kernel, rows: usize, inputs: usize) -> Self {
+        let height = kernel.height(rows.div_ceil(rows.div_ceil(kernel.most_rows())));
+        let (last, row_words) = ((rows - 1) / height * height, kernel.row_words(inputs));
+        Self { rows, height, row_words, words: (last + kernel.height(rows - last)) * row_words }
+    }
+
+    fn count(self) -> usize {
+        self.rows.div_ceil(self.height)
+    }
+
+    fn rows(self, tiles: Range<usize>) -> Range<usize> {
+        tiles.start * self.height..self.rows.min(tiles.end * self.height)
+    }
+
+    fn words(self, tile: usize) -> Range<usize> {
+        tile * self.height * self.row_words..self.words.min((tile + 1) * self.height * self.row_words)
+    }
+}
+
+/// How the work is cut: rows into blocks, a weight's panels into equal shares, and each share into strips.
+#[derive(Clone, Copy)]
+struct Cuts {
+    blocks: usize,
+    shares: usize,
+    width: usize,
+    /// A strip's panels lie far apart, and the next strip continues each of them: a core reads several long streams
+    /// much faster than one.
+    interleaved: bool,
+}
+
+impl Cuts {
+    fn new(threads: usize, operands: &[Operand<'_>]) -> Self {
+        let tiles = operands[0].tiles;
+        let blocks = tiles.count().div_ceil(TILES_PER_TASK);
+        if tiles.rows <= FEW_ROWS {
+            // Each thread gets the same number of bytes.
+            Self { blocks: 1, shares: threads, width: STRIP, interleaved: true }
+        } else if operands.iter().any(Operand::unpacks) {
+            // A strip is unpacked again for each block, so there are only as many as keep the threads busy.
+            let strips = operands[0].view.panels().count().div_ceil(STRIP / 2);
+            let blocks = blocks.min((TASKS_PER_THREAD * threads).div_ceil(strips));
+            Self { blocks, shares: 1, width: STRIP / 2, interleaved: false }
+        } else {
+            // With few tasks, small ones balance better.
+            Self { blocks, shares: 1, width: if blocks == 1 { STRIP / 2 } else { STRIP }, interleaved: true }
+        }
+    }
+
+    fn panels(self, operand: &Operand<'_>, share: usize, strip: usize) -> StepBy<Range<usize>> {
+        let [start, end] = [share, share + 1].map(|share| share * operand.panels / self.shares);
+        if self.interleaved {
+            (start + strip..end).step_by(operand.strips)
+        } else {
+            (start + strip * self.width..end.min(start + (strip + 1) * self.width)).step_by(1)
+        }
+    }
+}
+
+/// A weight, its kernel and its output. It holds all that a task needs: each reference to follow would cost a worker a
+/// cache miss.
+pub(super) struct Operand<'a> {
+    kernel: Box<dyn Kernel + 'a>,
+    view: View<'a>,
+    /// Whether the kernel takes compact panels as they are.
+    reads_compact: bool,
+    pub(super) out: Disjoint<'a, f32>,
+    panels: usize,
+    /// Strips in each share.
+    strips: usize,
+    tiles: Tiles,
+    /// The first word of its packed activations.
+    packed: usize,
+}
+
+impl<'a> Operand<'a> {
+    pub(super) fn new(
+        kernel: Box<dyn Kernel + 'a>,
+        view: View<'a>,
+        reads_compact: bool,
+        out: Disjoint<'a, f32>,
+    ) -> Self {
+        let panels = view.panels().count();
+        Self { kernel, view, reads_compact, out, panels, strips: 0, tiles: Tiles::default(), packed: 0 }
+    }
+
+    /// Whether a strip must be written to scratch before the kernel can read it.
+    fn unpacks(&self) -> bool {
+        self.view.stored.is_none_or(|stored| stored.spilled.is_some() && !self.reads_compact)
+    }
+
+    fn packs_like(&self, other: &Self) -> bool {
+        (self.view.panels().format, self.reads_compact) == (other.view.panels().format, other.reads_compact)
+    }
+
+    fn pack(&self, cpu: &Cpu, x: &[f32], packed: &mut [u32]) {
+        let (tiles, inputs) = (self.tiles, self.view.panels().shape.cols());
+        let pack = |tile: usize, out: &mut [u32]| {
+            let rows = tiles.rows(tile..tile + 1);
+            self.kernel.pack(&x[rows.start * inputs..rows.end * inputs], inputs, out);
+        };
+        let (packed, tile_words) = (&mut packed[self.packed..][..tiles.words], tiles.height * tiles.row_words);
+        if x.len() <= SERIAL_PACKING {
+            packed.chunks_mut(tile_words).enumerate().for_each(|(tile, out)| pack(tile, out));
+        } else {
+            cpu.pool().for_each_chunk(packed, tile_words, pack);
+        }
+    }
+
+    fn run(&self, packed: &[u32], tiles: Range<usize>, numbers: StepBy<Range<usize>>) {
+        let (layout, count) = (self.view.panels(), numbers.len());
+        let multiply = |panels: [Panel<'_>; STRIP], ahead_of_last: isize| {
+            for tile in tiles.clone() {
+                self.kernel.multiply(&Product {
+                    x: &packed[self.packed..][self.tiles.words(tile)],
+                    rows: self.tiles.rows(tile..tile + 1),
+                    panels: &panels[..count],
+                    ahead: if tile + 1 == tiles.end { ahead_of_last } else { PREFETCH as isize },
+                    outputs: layout.shape.rows(),
+                    out: &self.out,
+                });
+            }
+        };
+        if let Some(stored) = self.view.stored.filter(|_| !self.unpacks()) {
+            return multiply(strip(numbers.map(|number| (number, stored.panel(number)))), PREFETCH as isize);
+        }
+        with_scratch(count * layout.panel_lines, |scratch: &mut [Line]| {
+            let (start, mut ahead) = (scratch.as_ptr().addr(), PREFETCH as isize);
+            for (number, out) in numbers.clone().zip(scratch.chunks_mut(layout.panel_lines)) {
+                match self.view.stored.and_then(|stored| Some((stored.panel(number), stored.spilled?))) {
+                    None => layout.pack(number, out),
+                    Some((panel, spilled)) => {
+                        self.kernel.expand(panel, spilled, out);
+                        // The last tile asks for the next strip, so that memory is read while arithmetic goes on.
+                        let next = panel.as_ptr_range().end.addr();
+                        ahead = next.wrapping_sub(start).cast_signed() / size_of::<Line>() as isize;
+                    }
+                }
+            }
+            multiply(strip(numbers.zip(scratch.chunks(layout.panel_lines))), ahead);
+        });
+    }
+}
+
+#[inline(always)]
+fn strip<'a>(mut panels: impl Iterator<Item = Panel<'a>>) -> [Panel<'a>; STRIP] {
+    std::array::from_fn(|_| panels.next().unwrap_or_default())
+}
+
+/// Follows the products of all operands, which have one shape, for some rows of one panel.
+type Combine<'a> = dyn Fn(&[Operand<'_>], Range<usize>, usize) + Sync + 'a;
+
+/// Multiplies `x` by each operand, as one job.
+pub(super) fn multiply(
+    cpu: &Cpu,
+    x: &[f32],
+    operands: &mut [Operand<'_>],
+    combine: Option<&Combine<'_>>,
+) -> Result<()> {
+    let (inputs, mut words) = (operands[0].view.panels().shape.cols(), 0);
+    for index in 0..operands.len() {
+        let tiles = Tiles::new(&*operands[index].kernel, x.len() / inputs, inputs);
+        let shared = operands[..index].iter().find(|other| other.packs_like(&operands[index]));
+        let packed = shared.map_or(words, |other| other.packed);
+        (operands[index].tiles, operands[index].packed, words) = (tiles, packed, words.max(packed + tiles.words));
+    }
+    let (mut scratch, mut done) = (cpu.ids(words)?, 0);
+    let mut cuts = Cuts::new(cpu.pool().threads(), operands);
+    for operand in operands.iter_mut() {
+        operand.strips = operand.panels.div_ceil(cuts.shares).div_ceil(cuts.width);
+        if operand.packed == done {
+            operand.pack(cpu, x, scratch.ids_mut());
+            done += operand.tiles.words;
+        }
+    }
+    // Outputs can be combined only where one task has written the same rows of each.
+    if combine.is_some() && operands.iter().any(|operand| operand.tiles.height != operands[0].tiles.height) {
+        cuts.blocks = 1;
+    }
+
+    // A task is one strip of one operand, or the same strip of all that are combined.
+    let (operands, packed, together) = (&*operands, scratch.ids(), if combine.is_some() { operands.len() } else { 1 });
+    let strips: usize = operands.chunks(together).map(|group| group[0].strips).sum();
+    cpu.pool().for_each(cuts.blocks * cuts.shares * strips, move |task| {
+        let (block, share) = (task / strips / cuts.shares, task / strips % cuts.shares);
+        let tiles = |operand: &Operand<'_>| {
+            block * operand.tiles.count() / cuts.blocks..(block + 1) * operand.tiles.count() / cuts.blocks
+        };
+        let (mut strip, mut group) = (task % strips, operands);
+        while strip >= group[0].strips {
+            (strip, group) = (strip - group[0].strips, &group[together..]);
+        }
+        let (group, numbers) = (&group[..together], cuts.panels(&group[0], share, strip));
+        group.iter().for_each(|operand| operand.run(packed, tiles(operand), numbers.clone()));
+        if let Some(combine) = combine {
+            numbers.for_each(|number| combine(group, group[0].tiles.rows(tiles(&group[0])), number));
+        }
+    });
+    Ok(())
+}
