@@ -22,6 +22,7 @@ mod architecture;
 mod checkpoint;
 mod decoder;
 mod engine;
+mod files;
 mod hub;
 mod inspect;
 mod layers;
@@ -30,8 +31,9 @@ mod op_counts;
 mod text;
 
 pub use architecture::{Architecture, KvSpec, Model, ModelSpec, architectures};
-pub use checkpoint::{Checkpoint, Config};
+pub use checkpoint::Checkpoint;
 pub use engine::{Batch, Completion, Engine, EngineOptions, FinishReason, Request, Sampling, Token, Usage};
+pub use files::Config;
 pub use layers::{Attention, Linear, Norm, Rope, RopeConfig, RopePath, Rotary, TokenEmbedding};
 pub use loader::Loader;
 pub use op_counts::{OpCount, OpCounts};

@@ -1,33 +1,27 @@
 //! A model's files, checked and ready to load on any device.
 
-mod config;
-mod files;
-mod mapping;
+mod locate;
 mod quantization;
 mod shards;
 mod tensors;
 mod weights;
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::OnceLock;
 
 use opsel_ops::{Context, ContextOptions, Error, REFERENCE_DEVICE, Result};
 
 use crate::architecture::{Registration, Resolved};
-use crate::hub::{self, Hub};
-use crate::text::{CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
+use crate::files::{Config, Files};
 use crate::{Architecture, ChatTemplate, Loader, ModelSpec, RopePath, Tokenizer};
-pub use config::Config;
-pub(crate) use files::Files;
+use locate::locate;
 use quantization::Quantization;
-pub(crate) use shards::{INDEX, Shards};
+use shards::Shards;
 pub(crate) use weights::Weights;
 
 pub(crate) const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
-pub(crate) const OPTIONAL_FILES: [&str; 5] =
-    [GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE];
 
 /// A model's config, weights and tokenizer. The weights are mapped, not read, so opening one is quick at any size.
 pub struct Checkpoint {
@@ -47,7 +41,14 @@ impl Checkpoint {
     /// The config and every tensor's name, type and shape are checked here. The weight files must not be rewritten in
     /// place while the checkpoint or an engine made from it lives.
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
-        Self::new(Files::Folder(locate(model.as_ref())?))
+        let path = locate(model.as_ref())?;
+        if !path.is_dir() {
+            let shown = path.display();
+            return Err(Error::input(format!(
+                "{shown}: is a file; expected a folder with {CONFIG} and safetensors weights"
+            )));
+        }
+        Self::new(Files::Folder(path))
     }
 
     /// Opens files that are in memory, each given as its name and its bytes.
@@ -154,25 +155,6 @@ impl fmt::Debug for Checkpoint {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} in {}", self.name, self.files.origin())
     }
-}
-
-fn locate(model: &Path) -> Result<PathBuf> {
-    let shown = model.display();
-    if model.is_dir() {
-        return Ok(model.to_owned());
-    }
-    if model.exists() {
-        return Err(Error::input(format!(
-            "{shown}: is a file; expected a folder with {CONFIG} and safetensors weights"
-        )));
-    }
-    let Some(id) = model.to_str().filter(|id| hub::is_model_id(id)) else {
-        return Err(Error::input(format!("{shown}: no such folder, and not a Hugging Face id of the form owner/name")));
-    };
-    Hub::from_env()?.snapshot(id, |files| {
-        let config = read_config(files)?;
-        resolve(&config).and(Quantization::parse(&config)).map(drop)
-    })
 }
 
 fn read_config(files: &Files) -> Result<Config> {

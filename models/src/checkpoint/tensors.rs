@@ -10,8 +10,8 @@ use serde::de::{Deserialize, Deserializer, Error as _, IgnoredAny, MapAccess, Vi
 use sha2::{Digest, Sha256};
 
 use super::Files;
-use super::files::MAX_JSON_BYTES;
 use super::shards::{INDEX, Shards};
+use crate::files::MAX_JSON_BYTES;
 
 /// Hashing drops its pages this often, so that it does not leave the whole file resident.
 const SCAN_BYTES: usize = 4 << 20;

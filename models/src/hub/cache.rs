@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 
 use super::client::{Client, RemoteFile, is_hash};
-use crate::checkpoint::{CONFIG, Files, OPTIONAL_FILES, Shards};
 
 pub(super) struct Repository {
     root: PathBuf,
@@ -20,17 +19,17 @@ impl Repository {
         Self { root: cache.join(&name), locks: cache.join(".locks").join(name) }
     }
 
-    pub fn main_commit(&self) -> Option<String> {
-        let commit = fs::read_to_string(self.root.join("refs/main")).ok()?.trim().to_owned();
+    pub fn commit(&self, revision: &str) -> Option<String> {
+        let commit = fs::read_to_string(self.root.join("refs").join(revision)).ok()?.trim().to_owned();
         (!commit.is_empty() && self.snapshot(&commit).is_dir()).then_some(commit)
     }
 
-    pub fn set_main_commit(&self, commit: &str) -> io::Result<()> {
-        if self.main_commit().as_deref() == Some(commit) {
+    pub fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
+        if self.commit(revision).as_deref() == Some(commit) {
             return Ok(());
         }
         let draft = self.root.join(format!("main.{}.incomplete", std::process::id()));
-        let path = self.root.join("refs/main");
+        let path = self.root.join("refs").join(revision);
         create_parent(&path)?;
         fs::write(&draft, commit)?;
         fs::rename(draft, path)
@@ -40,18 +39,14 @@ impl Repository {
         self.root.join("snapshots").join(commit)
     }
 
-    /// Whether the config and all the weights are here.
-    pub fn has_weights(&self, commit: &str) -> bool {
-        let folder = self.snapshot(commit);
-        let files = Files::Folder(folder.clone());
-        let shards = files.names().and_then(|names| Shards::find(&files, &names));
-        folder.join(CONFIG).exists() && shards.is_ok_and(|s| s.files.iter().all(|name| folder.join(name).exists()))
+    /// The files at the top of a snapshot.
+    pub fn names(&self, commit: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.snapshot(commit)).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
     }
 
-    /// Whether the hub has nothing to add: each optional file, too, is here or known not to exist.
-    pub fn is_complete(&self, commit: &str) -> bool {
-        let settled = |name: &&str| self.snapshot(commit).join(name).exists() || self.absence(commit, name).exists();
-        OPTIONAL_FILES.iter().all(settled) && self.has_weights(commit)
+    pub fn is_absent(&self, commit: &str, name: &str) -> bool {
+        self.absence(commit, name).exists()
     }
 
     /// A failure is ignored: a read-only cache still works, at the cost of one request a run.

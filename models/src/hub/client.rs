@@ -25,7 +25,7 @@ pub(super) struct Client<'a> {
     id: &'a str,
 }
 
-/// The head of a model's main branch.
+/// One revision of a model.
 pub(super) struct Listing {
     pub commit: String,
     pub names: Vec<String>,
@@ -66,7 +66,7 @@ impl<'a> Client<'a> {
         self.id
     }
 
-    pub fn list(&self) -> io::Result<Listing> {
+    pub fn list(&self, revision: &str) -> io::Result<Listing> {
         #[derive(Deserialize)]
         struct Info {
             sha: String,
@@ -76,7 +76,7 @@ impl<'a> Client<'a> {
         struct Sibling {
             rfilename: String,
         }
-        let url = format!("{}/api/models/{}/revision/main", self.endpoint, self.id);
+        let url = format!("{}/api/models/{}/revision/{}", self.endpoint, self.id, revision.replace('/', "%2F"));
         let text = self.send(self.agent.get(url))?.body_mut().read_to_vec().map_err(io::Error::other)?;
         let Info { sha, siblings } = serde_json::from_slice(&text)
             .map_err(|error| io::Error::other(format!("the hub's answer is not understood: {error}")))?;

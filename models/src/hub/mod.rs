@@ -2,6 +2,8 @@
 
 mod cache;
 mod client;
+mod id;
+mod snapshot;
 #[cfg(test)]
 mod tests;
 
@@ -12,9 +14,10 @@ use std::time::Duration;
 
 use opsel_ops::{Error, Result};
 
-use crate::checkpoint::{CONFIG, Files, INDEX, OPTIONAL_FILES, Shards};
 use cache::Repository;
-use client::{Client, Listing};
+use client::Client;
+pub(crate) use id::ModelId;
+pub(crate) use snapshot::Snapshot;
 
 /// A mirror may fetch a whole file before it sends the first byte.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -25,15 +28,6 @@ pub(crate) struct Hub {
     token: Option<String>,
     offline: bool,
     patience: Duration,
-}
-
-/// Whether `text` has the form `owner/name`.
-pub(crate) fn is_model_id(text: &str) -> bool {
-    let is_name = |part: &str| {
-        part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
-            && part.chars().all(|char| char.is_ascii_alphanumeric() || "-_.".contains(char))
-    };
-    text.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
 }
 
 impl Hub {
@@ -56,62 +50,40 @@ impl Hub {
         })
     }
 
-    /// The cache's folder for `id`, downloaded as far as needed.
+    /// The cache's folder for `id`, with the files that `fetch` asks for.
     ///
-    /// `check_config` sees the folder once it has a `config.json`, so that a model which cannot run costs no gigabytes.
-    pub fn snapshot(&self, id: &str, check_config: impl Fn(&Files) -> Result<()>) -> Result<PathBuf> {
-        let repository = Repository::new(&self.cache, id);
-        let cached = repository.main_commit();
-        if let Some(commit) = &cached
-            && (self.offline || repository.is_complete(commit))
-        {
-            return Ok(repository.snapshot(commit));
+    /// `fetch` is tried on the cache alone, and then, if that lacks something, on the hub.
+    pub fn snapshot(&self, id: &ModelId, fetch: impl Fn(&Snapshot) -> Result<()>) -> Result<PathBuf> {
+        let &ModelId { repository: name, revision, .. } = id;
+        let repository = Repository::new(&self.cache, name);
+        let cached = repository.commit(revision).map(|commit| Snapshot::cached(&repository, commit));
+        let cached = cached.map(|snapshot| (fetch(&snapshot), snapshot));
+        match cached {
+            Some((Ok(()), snapshot)) if self.offline || snapshot.is_settled() => return Ok(snapshot.folder()),
+            Some((Err(error), _)) if self.offline => return Err(error),
+            None if self.offline => {
+                return Err(Error::input(format!(
+                    "{name}: no such folder, and no such model in the cache at {}; HF_HUB_OFFLINE forbids a download",
+                    self.cache.display()
+                )));
+            }
+            _ => {}
         }
-        if self.offline {
-            return Err(Error::input(format!(
-                "{id}: no such folder, and no such model in the cache at {}; HF_HUB_OFFLINE forbids a download",
-                self.cache.display()
-            )));
-        }
-        let client = Client::new(&self.endpoint, self.token.as_deref(), id, self.patience);
-        match (client.list(), cached) {
-            (Ok(listing), _) => download(&client, &repository, &listing, check_config),
-            (Err(error), Some(commit)) if repository.has_weights(&commit) => {
-                tracing::warn!("{id}: using the cached files, because {error}");
+        let client = Client::new(&self.endpoint, self.token.as_deref(), name, self.patience);
+        match (client.list(revision), cached) {
+            (Ok(listing), _) => {
+                let commit = listing.commit.clone();
+                fetch(&Snapshot::remote(&repository, &client, listing))?;
+                // Last, so that an interrupted download never looks complete.
+                let failure = |error| Error::input(format!("{name}: cannot write refs/{revision}: {error}"));
+                repository.set_commit(revision, &commit).map_err(failure)?;
                 Ok(repository.snapshot(&commit))
             }
-            (Err(error), _) => Err(Error::input(format!("{id}: no such folder, and {error}"))),
+            (Err(error), Some((Ok(()), snapshot))) => {
+                tracing::warn!("{name}: using the cached files, because {error}");
+                Ok(snapshot.folder())
+            }
+            (Err(error), _) => Err(Error::input(format!("{name}: no such folder, and {error}"))),
         }
     }
-}
-
-fn download(
-    client: &Client,
-    repository: &Repository,
-    Listing { commit, names }: &Listing,
-    check_config: impl Fn(&Files) -> Result<()>,
-) -> Result<PathBuf> {
-    let folder = repository.snapshot(commit);
-    let files = Files::Folder(folder.clone());
-    let failure = |name: &str, error| Error::input(format!("{}: cannot download {name}: {error}", client.id()));
-    let listed = |name: &str| names.iter().any(|candidate| candidate == name);
-    let fetch = |name: &str| repository.fetch(client, commit, name).map_err(|error| failure(name, error));
-
-    fetch(CONFIG)?;
-    check_config(&files)?;
-    if listed(INDEX) {
-        fetch(INDEX)?;
-    }
-    let shards = Shards::find(&files, names)?;
-    for name in OPTIONAL_FILES {
-        if listed(name) {
-            fetch(name)?;
-        } else {
-            repository.note_absent(commit, name);
-        }
-    }
-    shards.files.iter().try_for_each(|name| fetch(name))?;
-    // Last, so that an interrupted download never looks complete.
-    repository.set_main_commit(commit).map_err(|error| failure("refs/main", error))?;
-    Ok(folder)
 }

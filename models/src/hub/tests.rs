@@ -9,12 +9,12 @@ use tempfile::TempDir;
 use super::*;
 
 const ID: &str = "owner/model";
+const CONFIG: &str = "config.json";
 const COMMIT: &str = "c0ffee";
 const SHARD: &str = "model-00001-of-00001.safetensors";
 const WEIGHTS: &str = "the weights, which the hub does not parse";
-const FILES: [(&str, &str); 5] = [
+const FILES: [(&str, &str); 4] = [
     (CONFIG, "{}"),
-    (INDEX, r#"{"weight_map": {"w": "model-00001-of-00001.safetensors"}}"#),
     (SHARD, WEIGHTS),
     ("consolidated.safetensors", "a second copy"),
     ("tokenizer.json", "the tokenizer"),
@@ -46,7 +46,11 @@ impl Rig {
     }
 
     fn snapshot(&self) -> Result<PathBuf> {
-        self.hub.snapshot(ID, |_| Ok(()))
+        self.hub.snapshot(&ModelId::parse(ID).unwrap(), |snapshot| {
+            snapshot.require(CONFIG)?;
+            ["tokenizer.json", "chat_template.jinja"].into_iter().try_for_each(|name| snapshot.wish(name))?;
+            snapshot.require(SHARD)
+        })
     }
 
     fn take_requests(&self) -> String {
@@ -106,7 +110,7 @@ fn only_the_needed_files_are_downloaded_and_only_once() {
 #[test]
 fn a_refused_config_stops_the_download_of_the_weights() {
     let rig = Rig::new();
-    assert!(rig.hub.snapshot(ID, |_| Err(Error::input("refused"))).is_err());
+    assert!(rig.hub.snapshot(&ModelId::parse(ID).unwrap(), |_| Err(Error::input("refused"))).is_err());
     assert!(!rig.take_requests().contains(SHARD));
 }
 
@@ -155,12 +159,4 @@ fn a_refusal_names_the_token_unless_the_cache_can_stand_in() {
     fs::remove_dir_all(rig.hub.cache.join("models--owner--model/.no_exist")).unwrap();
     rig.hub.token = None;
     assert_eq!(rig.snapshot().unwrap(), folder);
-}
-
-#[test]
-fn paths_are_not_taken_for_model_ids() {
-    assert!(is_model_id("HuggingFaceTB/SmolLM2-135M-Instruct"));
-    for path in ["model", "./model", "../model", "/models/a", "a/b/c", "a/", "a/..", "~/a", "a b/c"] {
-        assert!(!is_model_id(path), "{path}");
-    }
 }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER_CONFIG};
-use crate::checkpoint::{Config, Files};
+use crate::files::{Config, Files};
 
 /// Real templates take a few hundred instructions a message. This stops one that never ends.
 const FUEL: u64 = 2_000_000;
@@ -51,7 +51,12 @@ impl ChatTemplate {
             ))
         })?;
         let special_tokens = [files.json(SPECIAL_TOKENS)?, config].iter().flatten().flat_map(special_tokens).collect();
-        Ok(Self { file: files.label(file), source: portable(&source), special_tokens })
+        Ok(Self::new(files.label(file), &source, special_tokens))
+    }
+
+    /// Errors call the template `file`. `special_tokens` maps `bos_token` and its kin to their text.
+    pub(crate) fn new(file: String, source: &str, special_tokens: BTreeMap<String, String>) -> Self {
+        Self { file, source: portable(source), special_tokens }
     }
 
     /// The prompt for `messages`, ending where the assistant answers.

@@ -10,14 +10,16 @@ use opsel_ops::{Error, Result};
 use tokenizers::models::bpe::BPE;
 use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl};
 
-use crate::checkpoint::Files;
+use crate::files::Files;
 pub use chat::{ChatTemplate, Message};
 pub use stream::TextStream;
 
-pub(crate) const TOKENIZER: &str = "tokenizer.json";
-pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
-pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+const TOKENIZER: &str = "tokenizer.json";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// Every file that this module reads.
+pub(crate) const FILES: [&str; 4] = [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE];
 
 /// Nearly every model's tokenizer. Naming the type spares the copies of the vocabulary that finding it out would make.
 type BpeTokenizer = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
@@ -38,7 +40,13 @@ impl Tokenizer {
         // The library panics on some JSON that is cut off, so the syntax is checked first.
         serde_json::from_str::<serde::de::IgnoredAny>(json).map_err(|error| invalid(error.into()))?;
         let parse = || serde_json::from_str::<BpeTokenizer>(json).map(Into::into).or_else(|_| json.parse());
-        let mut inner: tokenizers::Tokenizer = guarded(parse).map_err(invalid)?;
+        let inner = guarded(parse).map_err(invalid)?;
+        Self::new(file, inner)
+    }
+
+    /// Errors call the tokenizer `file`.
+    pub(crate) fn new(file: String, mut inner: tokenizers::Tokenizer) -> Result<Self> {
+        let invalid = |error| Error::input(format!("{file}: not a valid tokenizer: {error}"));
         // Training leaves these settings in the file. They would silently cut or pad a prompt.
         inner.with_padding(None).with_truncation(None).map_err(invalid)?;
         Ok(Self { inner, file })

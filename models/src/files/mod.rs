@@ -1,13 +1,16 @@
 //! The files of a checkpoint, in a folder or in memory.
 
+mod config;
+mod mapping;
+
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::PathBuf;
 
 use opsel_ops::{Bytes, Error, Result};
 
-use super::Config;
-use super::mapping::Mapping;
+pub use config::Config;
+use mapping::Mapping;
 
 /// The most that a JSON file or a safetensors header may hold.
 pub(crate) const MAX_JSON_BYTES: u64 = 100_000_000;
