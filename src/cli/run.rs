@@ -153,7 +153,7 @@ pub(super) fn run(args: &RunArgs, flags: &DeviceFlags, out: &mut Output) -> Resu
                 let requests = prepare()?;
                 (Engine::load(context, &checkpoint, &options, &requests)?, requests)
             };
-            let mut transcript = Transcript::new(&requests, checkpoint.tokenizer()?, args);
+            let mut transcript = Transcript::new(&requests, checkpoint.tokenizer()?, args)?;
             let mut batch = engine.start(&requests)?;
             while let Some(tokens) = batch.step()? {
                 tokens.iter().try_for_each(|token| transcript.push(token))?;
@@ -238,7 +238,7 @@ struct Transcript<'a> {
 }
 
 impl<'a> Transcript<'a> {
-    fn new(requests: &[Request], tokenizer: Option<&'a Tokenizer>, args: &RunArgs) -> Self {
+    fn new(requests: &[Request], tokenizer: Option<&'a Tokenizer>, args: &RunArgs) -> Result<Self, Error> {
         let output = |request: &Request| Generated {
             prompt_ids: request.prompt().to_vec(),
             token_ids: Vec::new(),
@@ -247,14 +247,15 @@ impl<'a> Transcript<'a> {
             logprobs: Vec::new(),
         };
         let heading = |number| if requests.len() > 1 { format!("--- prompt {number}\n") } else { String::new() };
-        Self {
+        let stream = |request: &Request| tokenizer.map(|text| text.stream().after(request.prompt())).transpose();
+        Ok(Self {
             outputs: requests.iter().map(output).collect(),
-            streams: requests.iter().map(|_| tokenizer.map(Tokenizer::stream)).collect(),
+            streams: requests.iter().map(stream).collect::<Result<_, _>>()?,
             ended: vec![false; requests.len()],
             unprinted: (1..=requests.len()).map(heading).collect(),
             printing: 0,
             best_logprobs: args.best_logprobs(),
-        }
+        })
     }
 
     fn push(&mut self, token: &Token) -> Result<(), Error> {

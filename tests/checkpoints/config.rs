@@ -132,3 +132,20 @@ fn generation_stops_at_an_eos_from_either_file() {
         assert_eq!((&whole.token_ids, &*whole.finish_reason), (tokens, "length"));
     }
 }
+
+#[test]
+fn numbers_that_only_python_writes_are_allowed_where_they_have_no_effect() {
+    let extras =
+        r#"{"loss": NaN, "bounds": [-Infinity, {"high": Infinity}], "limit": 1000000000000000019884624838656,"#;
+    let with_extras = |text: &str| text.replacen('{', extras, 1);
+    let form = Form::of("mistral").write("generation_config.json", r#"{"max_time": Infinity}"#);
+    let form = form.edit_text(CONFIG, with_extras).edit_text("tokenizer_config.json", with_extras);
+    form.assert_gives("mistral");
+    let chat = case("mistral-chat");
+    assert_eq!(form.run().args(&["--chat", "--prompt", &chat.prompt]).steps(1).output().prompt_ids, chat.prompt_ids);
+
+    for key in ["rms_norm_eps", "sliding_window", "eos_token_id"] {
+        let form = Form::of("mistral").set(json!({key: "?"})).edit_text(CONFIG, |text| text.replace("\"?\"", "NaN"));
+        form.assert_refused(&[key, "NaN"]);
+    }
+}

@@ -6,6 +6,7 @@ mod shards;
 mod tensors;
 mod weights;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::Path;
 use std::sync::OnceLock;
@@ -30,7 +31,9 @@ pub struct Checkpoint {
     name: &'static str,
     resolved: Resolved,
     spec: ModelSpec,
+    /// Those that the configs name. Finding the rest takes the tokenizer.
     stop_tokens: Vec<u32>,
+    all_stop_tokens: OnceLock<Vec<u32>>,
     weights: Weights,
     tokenizer: OnceLock<Result<Option<Tokenizer>, String>>,
 }
@@ -65,10 +68,9 @@ impl Checkpoint {
         for source in [&config].into_iter().chain(&files.json(GENERATION_CONFIG)?) {
             stop_tokens.extend(source.token_ids("eos_token_id")?);
         }
-        stop_tokens.sort_unstable();
-        stop_tokens.dedup();
         let weights = Weights::open(&files, Quantization::parse(&config)?)?;
-        let checkpoint = Self { files, config, name, resolved, spec, stop_tokens, weights, tokenizer: OnceLock::new() };
+        let (all_stop_tokens, tokenizer) = Default::default();
+        let checkpoint = Self { files, config, name, resolved, spec, stop_tokens, all_stop_tokens, weights, tokenizer };
         checkpoint.check_tensors()?;
         Ok(checkpoint)
     }
@@ -106,9 +108,12 @@ impl Checkpoint {
         &self.config
     }
 
-    /// Every `eos_token_id` of `config.json` and `generation_config.json`.
+    /// Every `eos_token_id` of `config.json` and `generation_config.json`, and the `eos_token` of a valid tokenizer.
     pub fn stop_tokens(&self) -> &[u32] {
-        &self.stop_tokens
+        self.all_stop_tokens.get_or_init(|| {
+            let eos = self.tokenizer().ok().flatten().and_then(Tokenizer::eos);
+            BTreeSet::from_iter(self.stop_tokens.iter().copied().chain(eos)).into_iter().collect()
+        })
     }
 
     /// The tokenizer, or `None` without a `tokenizer.json`. The first call parses it.

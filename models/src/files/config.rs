@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use jiter::JsonValue;
 use opsel_ops::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -31,10 +32,11 @@ impl Config {
         }
     }
 
+    /// Reads JSON as Python writes it, with `NaN` and `Infinity`.
     pub(crate) fn parse(file: &str, text: &str) -> Result<Self> {
-        let value =
-            serde_json::from_str(text).map_err(|error| Error::input(format!("{file}: not valid JSON: {error}")))?;
-        Self::from_value(file, value)
+        let value = JsonValue::parse(text.as_bytes(), true)
+            .map_err(|error| Error::input(format!("{file}: not valid JSON: {}", error.description(text.as_bytes()))))?;
+        Self::from_value(file, standard(&value))
     }
 
     /// The fields as a JSON object.
@@ -126,6 +128,21 @@ impl Config {
             Some(Value::Array(_)) => Ok(self.get(key)?.unwrap_or_default()),
             _ => Ok(self.get::<u32>(key)?.into_iter().collect()),
         }
+    }
+}
+
+/// A number that is not finite becomes its name. As `null` it would make a field that is used take its default.
+fn standard(value: &JsonValue) -> Value {
+    let float = |number: f64| if number.is_finite() { number.into() } else { number.to_string().into() };
+    match value {
+        JsonValue::Null => Value::Null,
+        JsonValue::Bool(flag) => (*flag).into(),
+        JsonValue::Int(number) => (*number).into(),
+        JsonValue::BigInt(number) => float(number.to_string().parse().unwrap_or(f64::INFINITY)),
+        JsonValue::Float(number) => float(*number),
+        JsonValue::Str(text) => text.as_ref().into(),
+        JsonValue::Array(items) => items.iter().map(standard).collect(),
+        JsonValue::Object(fields) => fields.iter().map(|(key, value)| (key.as_ref(), standard(value))).collect(),
     }
 }
 

@@ -1,55 +1,66 @@
 //! Between text and token ids.
 
 mod chat;
+mod class;
+mod jinja;
+mod python;
+mod settings;
 mod stream;
 
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
 
 use opsel_ops::{Error, Result};
 use tokenizers::models::bpe::BPE;
-use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl};
+use tokenizers::{
+    AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+};
 
 use crate::files::Files;
 pub use chat::{ChatTemplate, Message};
+use class::Class;
+use settings::Settings;
 pub use stream::TextStream;
 
 const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const ADDED_TOKENS: &str = "added_tokens.json";
 const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// Every file that this module reads.
-pub(crate) const FILES: [&str; 4] = [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE];
+pub(crate) const FILES: [&str; 5] = [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE];
 
 /// Nearly every model's tokenizer. Naming the type spares the copies of the vocabulary that finding it out would make.
 type BpeTokenizer = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
-/// A checkpoint's `tokenizer.json`.
+/// A checkpoint's tokenizer: its `tokenizer.json`, with what the files beside it change.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     file: String,
+    eos: Option<u32>,
 }
 
 impl Tokenizer {
     pub(crate) fn load(files: &Files) -> Result<Option<Self>> {
-        files.text(TOKENIZER)?.map(|json| Self::parse(files.label(TOKENIZER), &json)).transpose()
-    }
-
-    fn parse(file: String, json: &str) -> Result<Self> {
-        let invalid = |error| Error::input(format!("{file}: not a valid tokenizer: {error}"));
-        // The library panics on some JSON that is cut off, so the syntax is checked first.
-        serde_json::from_str::<serde::de::IgnoredAny>(json).map_err(|error| invalid(error.into()))?;
-        let parse = || serde_json::from_str::<BpeTokenizer>(json).map(Into::into).or_else(|_| json.parse());
-        let inner = guarded(parse).map_err(invalid)?;
-        Self::new(file, inner)
+        let Some(json) = files.text(TOKENIZER)? else { return Ok(None) };
+        let (file, settings) = (files.label(TOKENIZER), Settings::load(files)?);
+        let mut inner = guarded(|| parse(&json, &settings)).map_err(|error| invalid(&file, error))?;
+        inner.set_encode_special_tokens(settings.config.get("split_special_tokens")?.unwrap_or(false));
+        let eos = settings.eos().and_then(|token| inner.token_to_id(token));
+        Ok(Some(Self { eos, ..Self::new(file, inner)? }))
     }
 
     /// Errors call the tokenizer `file`.
     pub(crate) fn new(file: String, mut inner: tokenizers::Tokenizer) -> Result<Self> {
-        let invalid = |error| Error::input(format!("{file}: not a valid tokenizer: {error}"));
         // Training leaves these settings in the file. They would silently cut or pad a prompt.
-        inner.with_padding(None).with_truncation(None).map_err(invalid)?;
-        Ok(Self { inner, file })
+        inner.with_padding(None).with_truncation(None).map_err(|error| invalid(&file, error))?;
+        Ok(Self { inner, file, eos: None })
+    }
+
+    /// The id of the tokenizer's own `eos_token`.
+    pub(crate) fn eos(&self) -> Option<u32> {
+        self.eos
     }
 
     /// The ids of a plain prompt, with the special tokens that the tokenizer adds, such as BOS.
@@ -57,19 +68,14 @@ impl Tokenizer {
         self.ids(text, true)
     }
 
-    /// The ids of a conversation, up to where the assistant answers.
-    ///
-    /// If the model uses a BOS token, they start with exactly one, whether or not the template writes it.
+    /// The ids of a conversation, up to where the assistant answers. It has a BOS only if the template writes one.
     pub fn encode_chat(&self, template: &ChatTemplate, messages: &[Message]) -> Result<Vec<u32>> {
-        let mut ids = self.ids(&template.render(messages)?, false)?;
-        let bos = template.bos_token().and_then(|token| self.inner.token_to_id(token));
-        if let Some(bos) = bos
-            && ids.first() != Some(&bos)
-            && self.encode("")?.first() == Some(&bos)
-        {
-            ids.insert(0, bos);
-        }
-        Ok(ids)
+        self.encode_rendered(&template.render(messages)?)
+    }
+
+    /// The ids of what [`ChatTemplate::render`] gave: of that text, with no token added.
+    pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
+        self.ids(text, false)
     }
 
     /// The text of `ids`, without special tokens.
@@ -88,6 +94,48 @@ impl Tokenizer {
         let encoding = encoding.map_err(|error| Error::input(format!("{}: cannot encode: {error}", self.file)))?;
         Ok(encoding.get_ids().to_vec())
     }
+}
+
+fn parse(json: &str, settings: &Settings) -> tokenizers::Result<tokenizers::Tokenizer> {
+    // The library panics on some JSON that is cut off, so the syntax is checked first.
+    serde_json::from_str::<serde::de::IgnoredAny>(json)?;
+    let (mut tokenizer, own) = match settings.class {
+        Some(class) => class.build(json, settings)?,
+        None => {
+            let whole: tokenizers::Tokenizer =
+                serde_json::from_str::<BpeTokenizer>(json).map(Into::into).or_else(|_| json.parse())?;
+            let own = whole.get_added_tokens_decoder().into_iter().collect();
+            (whole, own)
+        }
+    };
+    add_tokens(&mut tokenizer, &settings.added(own), settings);
+    Ok(tokenizer)
+}
+
+/// Adds those of `added`, and then of the special tokens, that the tokenizer lacks.
+fn add_tokens(tokenizer: &mut tokenizers::Tokenizer, added: &BTreeMap<u32, AddedToken>, settings: &Settings) {
+    let present: HashSet<_> = tokenizer.get_added_tokens_decoder().into_values().collect();
+    let mut known: HashSet<_> = present.iter().chain(added.values()).map(|token| &token.content).collect();
+    let is_named = |token: &AddedToken| settings.named.iter().any(|(_, named)| named.content == token.content);
+    let lacking = added.values().filter(|token| !present.contains(token));
+    let lacking = lacking.map(|token| token.clone().special(token.special || is_named(token)));
+    let special = settings.special().filter(|token| known.insert(&token.content)).cloned();
+    tokenizer.add_tokens(&lacking.chain(special).collect::<Vec<_>>());
+    if settings.class == Some(Class::Qwen2) {
+        tokenizer.add_tokens(&Vec::from_iter(settings.special().map(|token| AddedToken::from(&token.content, true))));
+    }
+
+    let given = |token: &AddedToken| tokenizer.token_to_id(&token.content);
+    if let Some((id, token)) = added.iter().find(|&(&id, token)| given(token).is_some_and(|given| given != id)) {
+        tracing::warn!(
+            "the added token {:?} is declared as {id}, but gets another id, as in transformers",
+            token.content
+        );
+    }
+}
+
+fn invalid(file: &str, error: tokenizers::Error) -> Error {
+    Error::input(format!("{file}: not a valid tokenizer: {error}"))
 }
 
 /// The library panics on a file whose parts contradict each other, such as a template that names an undefined token.

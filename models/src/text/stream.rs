@@ -4,52 +4,81 @@ use opsel_ops::Result;
 
 use super::Tokenizer;
 
+/// A character has at most this many bytes, and so spans at most this many tokens.
+const CONTEXT: usize = 4;
+
 /// Turns ids into text as they arrive. The pieces, joined, equal [`Tokenizer::decode`] of all the ids.
 #[derive(Debug)]
 pub struct TextStream<'a> {
     tokenizer: &'a Tokenizer,
-    /// The ids of the last piece, then those not yet given out. A decoder treats its first token specially (it drops a
-    /// leading space), so new ids are decoded after old ones.
+    /// The last few ids that were given out, then those that were not. A decoder treats its first token specially (it
+    /// drops a leading space), so new ids are decoded after old ones.
     ids: Vec<u32>,
-    given_ids: usize,
-    given_text: String,
+    /// The part of their text that was given out.
+    given: String,
 }
 
 impl<'a> TextStream<'a> {
     pub(super) fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, ids: Vec::new(), given_ids: 0, given_text: String::new() }
+        Self { tokenizer, ids: Vec::new(), given: String::new() }
+    }
+
+    /// Makes the text a continuation of `prompt`, so that a space at its start is kept.
+    pub fn after(mut self, prompt: &[u32]) -> Result<Self> {
+        if prompt.iter().all(|&id| self.token(id).is_none()) {
+            return Ok(self);
+        }
+        // Any token of whole characters can stand for the prompt, whose own last bytes could merge with new ones.
+        let vocabulary = 0..self.tokenizer.inner.get_vocab_size(false) as u32;
+        for id in prompt.iter().rev().copied().chain(vocabulary) {
+            if self.token(id).is_some_and(|token| !is_byte(&token)) {
+                let text = self.tokenizer.decode(&[id])?;
+                if !text.contains(char::REPLACEMENT_CHARACTER) {
+                    (self.ids, self.given) = (vec![id], text);
+                    break;
+                }
+            }
+        }
+        Ok(self)
     }
 
     /// The text that `id` settles, which is empty in the middle of a character.
     pub fn push(&mut self, id: u32) -> Result<String> {
-        let inner = &self.tokenizer.inner;
-        let Some(token) = inner.id_to_token(id).filter(|token| !inner.get_added_vocabulary().is_special_token(token))
-        else {
-            return Ok(String::new());
-        };
+        let Some(token) = self.token(id) else { return Ok(String::new()) };
         self.ids.push(id);
         // A run of byte tokens decodes as a whole: one bad byte at its end replaces every character before it.
-        if token.len() == 6 && token.starts_with("<0x") && token.ends_with('>') {
+        if is_byte(&token) {
             return Ok(String::new());
         }
-        let piece = self.pending()?;
-        if piece.ends_with(char::REPLACEMENT_CHARACTER) {
-            return Ok(String::new());
-        }
-        self.ids.drain(..self.given_ids);
-        self.given_ids = self.ids.len();
-        self.given_text = self.tokenizer.decode(&self.ids)?;
+        let piece = self.news(&self.settled()?);
+        self.ids.drain(..self.ids.len().saturating_sub(CONTEXT));
+        self.given = self.settled()?;
         Ok(piece)
     }
 
     /// The text that was held back.
     pub fn finish(self) -> Result<String> {
-        self.pending()
+        Ok(self.news(&self.tokenizer.decode(&self.ids)?))
     }
 
-    fn pending(&self) -> Result<String> {
-        let text = self.tokenizer.decode(&self.ids)?;
-        let given = text.chars().zip(self.given_text.chars()).take_while(|(new, old)| new == old).count();
-        Ok(text.chars().skip(given).collect())
+    /// `None` for an id that has no text.
+    fn token(&self, id: u32) -> Option<String> {
+        let inner = &self.tokenizer.inner;
+        inner.id_to_token(id).filter(|token| !inner.get_added_vocabulary().is_special_token(token))
     }
+
+    /// Only the last character can be the start of one that later bytes complete.
+    fn settled(&self) -> Result<String> {
+        let text = self.tokenizer.decode(&self.ids)?;
+        Ok(text.strip_suffix(char::REPLACEMENT_CHARACTER).unwrap_or(&text).to_owned())
+    }
+
+    fn news(&self, text: &str) -> String {
+        let given = text.chars().zip(self.given.chars()).take_while(|(new, old)| new == old).count();
+        text.chars().skip(given).collect()
+    }
+}
+
+fn is_byte(token: &str) -> bool {
+    token.len() == 6 && token.starts_with("<0x") && token.ends_with('>')
 }

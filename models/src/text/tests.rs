@@ -16,7 +16,11 @@ fn tokenizer(vocab: Vec<String>, overrides: Value) -> Tokenizer {
         "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
     });
     file.as_object_mut().unwrap().extend(overrides.as_object().unwrap().clone());
-    Tokenizer::parse(TOKENIZER.to_owned(), &file.to_string()).unwrap()
+    load(file.to_string()).unwrap()
+}
+
+fn load(json: String) -> Result<Tokenizer> {
+    Tokenizer::load(&Files::Memory(vec![(TOKENIZER.to_owned(), json.leak().as_bytes())])).map(Option::unwrap)
 }
 
 /// In Mistral's manner: words, a few fallback bytes, and a BOS before every prompt.
@@ -80,12 +84,24 @@ fn a_saved_truncation_does_not_cut_the_prompt() {
 }
 
 #[test]
-fn a_templated_prompt_has_one_bos_if_the_model_uses_one() {
-    let messages = [Message::new("user", "b")];
-    for source in ["{{ bos_token }}{{ messages[0].content }}", "{{ messages[0].content }}"] {
-        assert_eq!(sentencepiece().encode_chat(&template(source), &messages).unwrap(), [0, 4]);
-    }
-    assert_eq!(byte_level().encode_chat(&template("{{ messages[0].content }}"), &messages).unwrap(), [10]);
+fn a_templated_prompt_has_a_bos_only_where_the_template_writes_one() {
+    let ids = |source| sentencepiece().encode_chat(&template(source), &[Message::new("user", "b")]).unwrap();
+    assert_eq!(ids("{{ bos_token }}{{ messages[0].content }}"), [0, 4]);
+    assert_eq!(ids("{{ messages[0].content }}"), [4]);
+    assert_eq!(ids("a{{ bos_token }}{{ messages[0].content }}"), [5, 0, 4]);
+}
+
+#[test]
+fn a_continuation_keeps_its_first_space_unless_the_prompt_has_no_text() {
+    let tokenizer = sentencepiece();
+    let first = |prompt: &[u32]| tokenizer.stream().after(prompt).unwrap().push(3).unwrap();
+    assert_eq!([&[0, 4][..], &[0, 4, 1], &[0, 7, 8, 9], &[0, 7], &[0]].map(first), [" a", " a", " a", " a", "a"]);
+}
+
+#[test]
+fn repeated_parts_of_a_character_are_not_held_back() {
+    let pieces = pieces(&byte_level(), &[2; 100]);
+    assert!(pieces[0].is_empty() && pieces[1..].iter().all(|piece| piece == "\u{fffd}"), "{pieces:?}");
 }
 
 #[test]
@@ -106,13 +122,17 @@ fn a_template_that_raises_or_runs_on_is_an_error() {
 
 #[test]
 fn dates_are_formatted_as_the_date_command_does() {
-    assert_eq!(chat::strftime("%a %d %b %Y %H:%M:%S", 1_709_210_096).unwrap(), "Thu 29 Feb 2024 12:34:56");
-    assert_eq!(chat::strftime("%Y-%m-%d %B", 1_735_689_599).unwrap(), "2024-12-31 December");
+    let date = |now: &str, format: &str| {
+        let jinja = jinja::environment(now.parse().unwrap());
+        jinja.render_str("{{ strftime_now(format) }}", minijinja::context! { format }).unwrap()
+    };
+    assert_eq!(date("2024-02-29T12:34:56Z", "%a %d %b %Y %H:%M:%S"), "Thu 29 Feb 2024 12:34:56");
+    assert_eq!(date("2025-03-04T15:06:00+09:00", "%B %-d, %Y %-I %p %j %e 100%"), "March 4, 2025 3 PM 063  4 100%");
 }
 
 #[test]
 fn a_cut_off_tokenizer_is_an_error() {
-    let error = Tokenizer::parse(TOKENIZER.to_owned(), r#"{"decoder": {"type": "Byte"#).unwrap_err();
+    let error = load(r#"{"decoder": {"type": "Byte"#.to_owned()).unwrap_err();
     assert!(error.to_string().contains("tokenizer.json: not a valid tokenizer"));
 }
 

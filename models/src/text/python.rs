@@ -1,0 +1,125 @@
+//! Values written as Python writes them, since a chat template puts that text into the prompt.
+
+use minijinja::value::{Kwargs, Value, ValueKind};
+use minijinja::{Error, ErrorKind};
+
+/// A namespace can hold itself.
+const MAX_DEPTH: usize = 100;
+
+/// `str(value)`
+pub(super) fn text(value: &Value) -> Result<String, Error> {
+    match value.kind() {
+        ValueKind::Seq | ValueKind::Iterable | ValueKind::Map | ValueKind::Number => {
+            Layout::new(|value| Ok(repr(value))).write(value, 0)
+        }
+        _ => Ok(value.to_string()),
+    }
+}
+
+/// `json.dumps(value)`, with the arguments and defaults that `transformers` gives its `tojson`.
+pub(super) fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Result<String, Error> {
+    let ensure_ascii = ensure_ascii.or(options.get("ensure_ascii")?).is_some_and(|flag| flag.is_true());
+    let mut layout = Layout::new(if ensure_ascii { |value| json(value).map(ascii) } else { json });
+    layout.text_keys = true;
+    layout.sort_keys = options.get::<Option<Value>>("sort_keys")?.is_some_and(|flag| flag.is_true());
+    if let Some(indent) = options.get::<Option<Value>>("indent")? {
+        let spaces = || u8::try_from(indent.clone()).map(|width| " ".repeat(width.into()));
+        layout.indent = Some(indent.as_str().map_or_else(spaces, |text| Ok(text.to_owned()))?);
+        layout.separators[0] = ",".to_owned();
+    }
+    if let Some(separators) = options.get::<Option<Vec<String>>>("separators")? {
+        layout.separators = separators.try_into().map_err(|_| invalid("tojson takes two separators"))?;
+    }
+    options.assert_all_used()?;
+    layout.write(value, 0)
+}
+
+pub(super) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+/// `repr` and JSON lay out lists and dicts alike, and differ in their scalars.
+struct Layout {
+    scalar: fn(&Value) -> Result<String, Error>,
+    /// After an item, and after a key.
+    separators: [String; 2],
+    indent: Option<String>,
+    sort_keys: bool,
+    text_keys: bool,
+}
+
+impl Layout {
+    fn new(scalar: fn(&Value) -> Result<String, Error>) -> Self {
+        Self { scalar, separators: [", ", ": "].map(String::from), indent: None, sort_keys: false, text_keys: false }
+    }
+
+    fn write(&self, value: &Value, depth: usize) -> Result<String, Error> {
+        if depth > MAX_DEPTH {
+            return Err(invalid("a value nests too deeply"));
+        }
+        let (open, items, close): (_, Result<Vec<_>, _>, _) = match value.kind() {
+            ValueKind::Seq | ValueKind::Iterable => {
+                ('[', value.try_iter()?.map(|item| self.write(&item, depth + 1)).collect(), ']')
+            }
+            ValueKind::Map => {
+                let mut keys: Vec<_> = value.try_iter()?.collect();
+                if self.sort_keys {
+                    keys.sort();
+                }
+                ('{', keys.iter().map(|key| self.entry(key, &value.get_item(key)?, depth + 1)).collect(), '}')
+            }
+            _ => return (self.scalar)(value),
+        };
+        let items = items?;
+        let line = |depth| match &self.indent {
+            Some(indent) if !items.is_empty() => format!("\n{}", indent.repeat(depth)),
+            _ => String::new(),
+        };
+        let between = format!("{}{}", self.separators[0], line(depth + 1));
+        Ok(format!("{open}{}{}{}{close}", line(depth + 1), items.join(&between), line(depth)))
+    }
+
+    fn entry(&self, key: &Value, value: &Value, depth: usize) -> Result<String, Error> {
+        let quote = if self.text_keys && key.as_str().is_none() { "\"" } else { "" };
+        Ok(format!("{quote}{}{quote}{}{}", self.write(key, depth)?, self.separators[1], self.write(value, depth)?))
+    }
+}
+
+fn json(value: &Value) -> Result<String, Error> {
+    match value.kind() {
+        ValueKind::Undefined => Err(invalid("tojson was given an undefined value")),
+        ValueKind::Number => Ok(number(value).replace("inf", "Infinity").replace("nan", "NaN")),
+        _ => serde_json::to_string(value).map_err(|error| invalid("tojson failed").with_source(error)),
+    }
+}
+
+fn ascii(json: String) -> String {
+    let escape = |unit: u16| if unit < 0x7f { char::from(unit as u8).to_string() } else { format!("\\u{unit:04x}") };
+    json.encode_utf16().map(escape).collect()
+}
+
+fn repr(value: &Value) -> String {
+    let Some(text) = value.as_str() else {
+        return if value.is_number() { number(value) } else { value.to_string() };
+    };
+    let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
+    let escape = |char: char| match (char, u32::from(char)) {
+        ('\\' | '\n' | '\r' | '\t', _) => char.escape_default().to_string(),
+        _ if char == quote => format!("\\{quote}"),
+        // Rust leaves the same characters unescaped as Python does, except at the start of a string.
+        _ if matches!(char, '"' | '\'') || format!(" {char}").escape_debug().nth(1) == Some(char) => char.to_string(),
+        (_, code @ ..=0xff) => format!("\\x{code:02x}"),
+        (_, code @ ..=0xffff) => format!("\\u{code:04x}"),
+        (_, code) => format!("\\U{code:08x}"),
+    };
+    format!("{quote}{}{quote}", text.chars().map(escape).collect::<String>())
+}
+
+/// Rust's `Debug` turns to an exponent where Python does, but gives it no sign and no second digit.
+fn number(value: &Value) -> String {
+    let text = format!("{value:?}").to_lowercase();
+    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
+        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
+        _ => text,
+    }
+}
