@@ -1,7 +1,7 @@
 //! Shared, read-only host memory.
 
 use std::ops::{Deref, Range};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use crate::{Error, Result};
 
@@ -26,6 +26,14 @@ impl ByteSource for &'static [u8] {
     }
 }
 
+struct Deferred<T, F>(LazyLock<Vec<T>, F>);
+
+impl<T: bytemuck::Pod + Send + Sync, F: FnOnce() -> Vec<T> + Send + 'static> ByteSource for Deferred<T, F> {
+    fn bytes(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
 /// A range of a [`ByteSource`] that is cheap to clone. It has no alignment: a checkpoint's data can start anywhere.
 #[derive(Clone)]
 pub struct Bytes {
@@ -37,6 +45,19 @@ impl Bytes {
     /// The whole of `source`.
     pub fn new(source: impl ByteSource) -> Self {
         Self { range: 0..source.bytes().len(), source: Arc::new(source) }
+    }
+
+    /// The `len` elements that `make` returns, which is called only if they are read.
+    pub fn deferred<T: bytemuck::Pod + Send + Sync>(
+        len: usize,
+        make: impl FnOnce() -> Vec<T> + Send + 'static,
+    ) -> Self {
+        Self { range: 0..len * size_of::<T>(), source: Arc::new(Deferred(LazyLock::new(make))) }
+    }
+
+    /// Its length, which leaves deferred bytes unmade.
+    pub(crate) fn size(&self) -> usize {
+        self.range.len()
     }
 
     /// A part of these bytes, sharing their source.

@@ -281,7 +281,14 @@ impl Context {
         if role == WeightRole::Vector && (shape.rows() != 1 || !matches!(host, HostWeight::Dense(_))) {
             return Err(Error::shape("weight", shape, "one dense row"));
         }
-        let (storage, precision) = self.device()?.prepare_weight(&host, role)?;
+        let device = self.device()?;
+        let (host, (storage, precision)) = match &host {
+            // The copy that the device reads is dropped. The one that stays is made only for a fallback or a check.
+            HostWeight::Ggml(ggml) if !device.reads_ggml(ggml.kind()) => {
+                (host.widened()?, device.prepare_weight(&host.widened()?, role)?)
+            }
+            _ => (host.clone(), device.prepare_weight(&host, role)?),
+        };
         self.count_to_device(host.size_in_bytes());
         self.0.precision.set(self.precision().max(precision));
         Ok(Weight { owner: self.id(), host, shape, role, precision, storage })

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Error, HostTensor, HostWeight, KvBlock, KvLayout, Result, Shape, WeightRole};
+use crate::{DType, Error, GgmlType, HostTensor, HostWeight, KvBlock, KvLayout, Result, Shape, WeightRole};
 
 /// How exactly a device computes, which decides the limits that its results are held to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -145,6 +145,11 @@ pub trait Device: Sized + 'static {
 
     /// Replaces one block from the host.
     fn write_kv(&self, cache: &mut Self::KvCache, block: usize, data: &KvBlock) -> Result<()>;
+
+    /// Whether it takes [`HostWeight::Ggml`] of this type. If not, such a weight reaches it as dense `f32`.
+    fn reads_ggml(&self, _kind: GgmlType) -> bool {
+        false
+    }
 
     /// The class of calls that read `weight`, for a device whose quantised kernels round their activations.
     fn weight_precision(&self, _weight: &HostWeight, _role: WeightRole) -> Precision {

@@ -4,8 +4,8 @@ use std::any::Any;
 use std::rc::Rc;
 
 use crate::{
-    DType, Device, DeviceInfo, Error, HostTensor, HostWeight, KvBlock, KvLayout, Precision, Result, Shape, Tensor,
-    WeightRole,
+    DType, Device, DeviceInfo, Error, GgmlType, HostTensor, HostWeight, KvBlock, KvLayout, Precision, Result, Shape,
+    Tensor, WeightRole,
 };
 
 /// The facts about a device that do not change while it is open.
@@ -38,6 +38,7 @@ pub(crate) trait AnyDevice: Any {
     fn memory_bytes(&self) -> Option<u64>;
     fn upload(&self, tensor: &HostTensor) -> Result<Rc<dyn Any>>;
     fn download(&self, tensor: &dyn Any, shape: Shape) -> Result<HostTensor>;
+    fn reads_ggml(&self, kind: GgmlType) -> bool;
     fn prepare_weight(&self, weight: &HostWeight, role: WeightRole) -> Result<(Box<dyn Any>, Precision)>;
     fn new_kv(&self, layout: &KvLayout) -> Result<Box<dyn Any>>;
     fn read_kv(&self, cache: &dyn Any, block: usize) -> Result<KvBlock>;
@@ -82,6 +83,10 @@ impl<D: Device> AnyDevice for D {
 
     fn download(&self, tensor: &dyn Any, shape: Shape) -> Result<HostTensor> {
         Device::download(self, typed(tensor)?, shape)
+    }
+
+    fn reads_ggml(&self, kind: GgmlType) -> bool {
+        Device::reads_ggml(self, kind)
     }
 
     fn prepare_weight(&self, weight: &HostWeight, role: WeightRole) -> Result<(Box<dyn Any>, Precision)> {

@@ -21,6 +21,7 @@ mod context;
 mod device;
 mod erased;
 mod error;
+mod ggml;
 mod host;
 #[doc(hidden)]
 pub mod inspect;
@@ -41,6 +42,7 @@ pub use bytes::{ByteSource, Bytes};
 pub use context::{Context, ContextOptions, ProviderStatus};
 pub use device::{Device, DeviceInfo, DeviceOptions, Platform, Precision};
 pub use error::{Error, ErrorKind, Result};
+pub use ggml::{GgmlRun, GgmlType, GgmlWeight};
 pub use host::Host;
 pub use kv::{KvBlock, KvCache, KvLayout};
 pub use observer::{CallEvent, Observer};

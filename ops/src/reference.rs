@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use crate::{
-    Device, DeviceInfo, DeviceOptions, HostTensor, HostWeight, KvBlock, KvLayout, Platform, Precision, Result, Shape,
-    WeightRole,
+    Device, DeviceInfo, DeviceOptions, GgmlType, HostTensor, HostWeight, KvBlock, KvLayout, Platform, Precision,
+    Result, Shape, WeightRole,
 };
 
 /// The name of the device that runs the references, and of its one provider.
@@ -40,6 +40,10 @@ impl Device for Reference {
 
     fn prepare_weight(&self, _: &HostWeight, _: WeightRole) -> Result<()> {
         Ok(())
+    }
+
+    fn reads_ggml(&self, _: GgmlType) -> bool {
+        true
     }
 
     fn new_kv(&self, layout: &KvLayout) -> Result<Self::KvCache> {

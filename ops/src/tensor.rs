@@ -165,8 +165,8 @@ impl HostTensor {
             return Err(Error::shape("tensor", shape, "at least one element"));
         }
         let expected = shape.elements().saturating_mul(dtype.size());
-        if bytes.len() != expected {
-            return Err(Error::input(format!("{dtype}{shape} takes {expected} bytes, found {}", bytes.len())));
+        if bytes.size() != expected {
+            return Err(Error::input(format!("{dtype}{shape} takes {expected} bytes, found {}", bytes.size())));
         }
         Ok(Self { shape, dtype, bytes })
     }

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt;
 
 use crate::context::ContextId;
-use crate::{DType, Error, HostTensor, Precision, Result, Shape};
+use crate::{Bytes, DType, Error, GgmlWeight, HostTensor, Precision, Result, Shape};
 
 /// The op that will read a weight, so that a device can pick its layout. A tied table is prepared once for each role.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -127,6 +127,8 @@ pub enum HostWeight {
     Dense(HostTensor),
     /// Packed 4-bit or 8-bit codes.
     Affine(AffineWeight),
+    /// Blocks from a GGUF file, for a device that [reads them](crate::Device::reads_ggml).
+    Ggml(GgmlWeight),
 }
 
 impl HostWeight {
@@ -135,12 +137,13 @@ impl HostWeight {
         match self {
             Self::Dense(tensor) => tensor.shape(),
             Self::Affine(affine) => affine.shape(),
+            Self::Ggml(ggml) => ggml.shape(),
         }
     }
 
     /// The bytes that the checkpoint spends on it.
     pub fn size_in_bytes(&self) -> u64 {
-        self.parts().iter().map(|part| part.bytes().len() as u64).sum()
+        self.parts().iter().map(|part| part.size() as u64).sum()
     }
 
     /// Writes the values of one row to `out`.
@@ -152,6 +155,7 @@ impl HostWeight {
         match self {
             Self::Dense(tensor) => tensor.read(row * out.len(), out),
             Self::Affine(affine) => affine.read_row(row, out),
+            Self::Ggml(ggml) => ggml.read_row(row, out),
         }
     }
 
@@ -164,13 +168,25 @@ impl HostWeight {
 
     /// Lets its mapped pages leave memory, once a device has its own copy. It stays readable.
     pub fn release(&self) {
-        self.parts().iter().for_each(|part| part.bytes().release());
+        self.parts().iter().for_each(|part| part.release());
     }
 
-    fn parts(&self) -> Vec<&HostTensor> {
+    /// The same matrix in `f32`. It takes memory only once it is read.
+    pub(crate) fn widened(&self) -> Result<Self> {
+        let (source, shape) = (self.clone(), self.shape());
+        let bytes = Bytes::deferred(shape.elements(), move || {
+            let values = source.floats();
+            source.release();
+            values
+        });
+        HostTensor::new(shape, DType::F32, bytes).map(Self::Dense)
+    }
+
+    fn parts(&self) -> Vec<&Bytes> {
         match self {
-            Self::Dense(tensor) => vec![tensor],
-            Self::Affine(affine) => vec![&affine.codes, &affine.scales, &affine.biases],
+            Self::Dense(tensor) => vec![tensor.bytes()],
+            Self::Affine(affine) => vec![affine.codes.bytes(), affine.scales.bytes(), affine.biases.bytes()],
+            Self::Ggml(ggml) => vec![&ggml.bytes],
         }
     }
 }
@@ -180,6 +196,7 @@ impl fmt::Debug for HostWeight {
         match self {
             Self::Dense(tensor) => tensor.fmt(f),
             Self::Affine(affine) => write!(f, "q{}/{}{}", affine.bits, affine.group_size, affine.shape()),
+            Self::Ggml(ggml) => ggml.fmt(f),
         }
     }
 }

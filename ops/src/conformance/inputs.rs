@@ -7,7 +7,8 @@ use rand::{Rng, RngCore};
 
 use super::Trial;
 use crate::{
-    AffineWeight, Bytes, DType, HostTensor, HostWeight, Result, Sequence, Shape, Step, Tensor, Weight, WeightRole,
+    AffineWeight, Bytes, DType, GgmlType, HostTensor, HostWeight, Result, Sequence, Shape, Step, Tensor, Weight,
+    WeightRole,
 };
 
 /// A way that a checkpoint stores a matrix.
@@ -19,6 +20,8 @@ pub enum WeightFormat {
     /// Codes of so many bits, in groups of so many, with scales and biases of this type.
     #[non_exhaustive]
     Affine(usize, usize, DType),
+    /// Blocks of this type, which a device that does not read them meets as `f32`.
+    Ggml(GgmlType),
 }
 
 impl WeightFormat {
@@ -49,6 +52,7 @@ impl fmt::Display for WeightFormat {
         match self {
             Self::Dense(dtype) => dtype.fmt(f),
             Self::Affine(bits, group_size, dtype) => write!(f, "q{bits}g{group_size}{dtype}"),
+            Self::Ggml(kind) => f.write_str(&kind.to_string().to_lowercase()),
         }
     }
 }
@@ -99,6 +103,7 @@ impl Trial<'_> {
     pub fn host_weight(&mut self, shape: Shape, format: WeightFormat) -> Result<HostWeight> {
         let (bits, group_size, dtype) = match format {
             WeightFormat::Affine(bits, group_size, dtype) => (bits, group_size, dtype),
+            WeightFormat::Ggml(kind) => return self.ggml_weight(shape, kind),
             WeightFormat::Dense(dtype) => {
                 let values = (0..shape.elements()).map(|_| self.bell() * 0.05);
                 return Ok(HostWeight::Dense(HostTensor::from_floats(shape, dtype, values)?));
@@ -124,6 +129,7 @@ impl Trial<'_> {
         };
         let host = match self.host_weight(shape, format)? {
             HostWeight::Dense(tensor) => HostWeight::Dense(shift(&tensor)?),
+            unaligned @ HostWeight::Ggml(_) => unaligned,
             HostWeight::Affine(w) => {
                 let (codes, scales, biases) = (shift(w.codes())?, shift(w.scales())?, shift(w.biases())?);
                 HostWeight::Affine(AffineWeight::new(codes, scales, biases, w.bits(), w.group_size())?)

@@ -1,6 +1,7 @@
 //! Holds a provider to its op's reference: seeded cases, named tolerances, and the comparison.
 
 mod compare;
+mod ggml;
 mod inputs;
 mod paging;
 mod shadow;

@@ -1,5 +1,7 @@
 use crate::conformance::{Case, Tolerance, Trial, WeightFormat};
-use crate::{Error, Host, HostTensor, Op, Result, Sequence, Shape, Step, Tensor, TensorSpec, Weight, WeightRole};
+use crate::{
+    Error, GgmlType, Host, HostTensor, Op, Result, Sequence, Shape, Step, Tensor, TensorSpec, Weight, WeightRole,
+};
 
 /// Row `i` of the output is the row of a dense or quantised table that the step's token `i` names.
 pub struct Embedding;
@@ -61,6 +63,7 @@ impl Op for Embedding {
             cases.extend([case(format, 1, 1, 1), case(format, 33, 31, 33), case(format, 321, 96, 31)]);
         }
         cases.extend(WeightFormat::AFFINE.iter().map(|&format| case(format, 33, 256, 32)));
+        cases.extend(GgmlType::ALL.iter().map(|&kind| case(WeightFormat::Ggml(kind), 33, 512, 5)));
         for format in [WeightFormat::BF16, WeightFormat::Q4] {
             cases.push(Case::new(format!("{format}-unaligned"), move |trial| {
                 let table = trial.unaligned_weight(Shape::new(33, 128), format, WeightRole::Embedding)?;

@@ -1,6 +1,8 @@
 use super::dot;
 use crate::conformance::{Case, Tolerance, Trial, WeightFormat};
-use crate::{DType, Error, Host, HostTensor, HostWeight, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole};
+use crate::{
+    DType, Error, GgmlType, Host, HostTensor, HostWeight, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole,
+};
 
 /// `x · weightᵀ`, with the weight in any [`HostWeight`] format.
 ///
@@ -46,7 +48,7 @@ impl Op for Matmul {
     /// One outlier in a group coarsens the other 31, and real models have such features. The error that this is allowed
     /// to cause can pass any limit that would still catch a fault, so the check rounds too.
     fn rounded_reference(args: &MatmulArgs<'_>, host: &mut Host<'_>) -> Result<Option<HostTensor>> {
-        let weight @ HostWeight::Affine(_) = host.weight(args.weight) else { return Ok(None) };
+        let weight @ (HostWeight::Affine(_) | HostWeight::Ggml(_)) = host.weight(args.weight) else { return Ok(None) };
         let mut x = host.tensor(args.x)?.floats().into_owned();
         for group in x.chunks_mut(32) {
             let step = group.iter().fold(f32::MIN_POSITIVE, |largest, value| value.abs().max(largest)) / 127.0;
@@ -82,6 +84,9 @@ impl Op for Matmul {
             cases.extend([case(format, 1, 128, &[1, 3]), case(format, 33, 384, &[1, 2, 5, 33])]);
         }
         cases.push(case(WeightFormat::affine(4, 32, DType::BF16), 33, 96, &[1, 5]));
+        // Three blocks, since a kernel may take them in pairs.
+        let ggml = |&kind: &GgmlType| case(WeightFormat::Ggml(kind), 33, 3 * kind.block_len(), &[1, 2, 5, 17]);
+        cases.extend(GgmlType::ALL.iter().map(ggml));
         let rarer = [
             WeightFormat::Dense(DType::F32),
             WeightFormat::Dense(DType::F16),

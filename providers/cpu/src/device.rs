@@ -6,12 +6,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use opsel_ops::{
-    DType, Device, DeviceInfo, DeviceOptions, Error, HostTensor, HostWeight, KvBlock, KvLayout, Platform, Precision,
-    Result, Shape, WeightRole,
+    DType, Device, DeviceInfo, DeviceOptions, Error, GgmlType, HostTensor, HostWeight, KvBlock, KvLayout, Platform,
+    Precision, Result, Shape, WeightRole,
 };
 
 use crate::activations::Activations;
 use crate::buffer::Recycler;
+use crate::ggml_panels::Header;
 use crate::matrix::Matrix;
 use crate::pages::Arena;
 use crate::panels::Panels;
@@ -128,9 +129,13 @@ impl Device for Cpu {
         if self.rounds_to_bf16() { Precision::Reduced } else { Precision::Full }
     }
 
+    fn reads_ggml(&self, kind: GgmlType) -> bool {
+        Header::of(kind).is_some()
+    }
+
     fn weight_precision(&self, weight: &HostWeight, role: WeightRole) -> Precision {
         match (weight, role) {
-            (HostWeight::Affine(_), WeightRole::Matmul) => Precision::Reduced,
+            (HostWeight::Affine(_) | HostWeight::Ggml(_), WeightRole::Matmul) => Precision::Reduced,
             _ => self.precision(),
         }
     }

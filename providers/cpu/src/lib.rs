@@ -42,6 +42,7 @@ mod activations;
 mod buffer;
 mod compact;
 mod device;
+mod ggml_panels;
 mod kernels;
 mod kv;
 mod matrix;

@@ -12,13 +12,14 @@
 //! | 8-bit | four inputs, in the bytes of each word |
 //! | 4-bit | eight inputs: four in the low nibbles of each word, then four in the high ones |
 //!
-//! Each group of quantised inputs starts with its 16 scales and 16 biases.
+//! Each group of quantised inputs starts with its 16 scales and 16 biases. [`ggml_panels`] has ggml's formats.
 
 use std::array::from_fn;
 use std::hint::black_box;
 
 use opsel_ops::{AffineWeight, DType, HostTensor, HostWeight, Shape};
 
+use crate::ggml_panels::{self, Header};
 use crate::simd::{Halves, LANES, Line, prefetch, transpose_words};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +50,7 @@ impl Float {
 pub(crate) enum Format {
     Dense(Float),
     Affine { bits: usize, group_size: usize, scales: Float },
+    Ggml { bits: usize, header: Header },
 }
 
 impl Format {
@@ -65,6 +67,7 @@ impl Format {
                     scales,
                 })
             }
+            HostWeight::Ggml(ggml) => Some(Self::Ggml { bits: ggml.kind().bits(), header: Header::of(ggml.kind())? }),
             _ => None,
         }
     }
@@ -87,6 +90,7 @@ impl Panels {
             Format::Affine { bits, group_size, scales } => {
                 shape.cols() / group_size * scales.pair_lines() + shape.cols() * bits / 32
             }
+            Format::Ggml { bits, header } => header.panel_lines(bits, shape.cols() / ggml_panels::RUN),
         };
         Some(Self { host: weight.clone(), panel_lines, shape, format })
     }
@@ -101,6 +105,7 @@ impl Panels {
         match (&self.host, self.format) {
             (HostWeight::Dense(tensor), Format::Dense(float)) => pack_dense(tensor, float, panel, out),
             (HostWeight::Affine(affine), Format::Affine { scales, .. }) => pack_affine(affine, scales, panel, out),
+            (HostWeight::Ggml(ggml), _) => ggml_panels::pack(ggml, panel, out),
             _ => unreachable!("the format is that of the weight"),
         }
     }

@@ -104,6 +104,41 @@ fn quantised_products_are_exact_when_activations_fit_eight_bits() {
     }
 }
 
+/// Blocks of all zeros, then of all ones, then of noise. Every scale and offset is near 1.
+fn ggml(shape: Shape, kind: GgmlType) -> HostWeight {
+    let row_bytes = shape.cols() / kind.block_len() * kind.block_bytes();
+    let noise = words(4).map(|word| (word >> 24) as u8);
+    let extremes = [0, 255].into_iter().flat_map(|byte| std::iter::repeat_n(byte, row_bytes));
+    let mut bytes: Vec<u8> = extremes.chain(noise).take(shape.rows() * row_bytes).collect();
+    for block in bytes.chunks_mut(kind.block_bytes()) {
+        let high_bytes: &[usize] = if kind == GgmlType::Q6_K { &[209] } else { &[1, 3] };
+        high_bytes.iter().for_each(|&at| block[at] = block[at] & 0x83 | 0x3c);
+    }
+    HostWeight::Ggml(GgmlWeight::new(kind, shape, Bytes::new(bytes)).unwrap())
+}
+
+#[test]
+fn ggml_products_are_exact_when_activations_fit_eight_bits_and_keep_a_nan_in_its_row() {
+    let (reference, tiers) = (Context::open(&ContextOptions::new("reference")).unwrap(), each_tier(2));
+    for &kind in GgmlType::ALL {
+        let cols = 3 * kind.block_len();
+        let byte = |(at, word): (usize, u32)| if at % 32 == 5 { -127.0 } else { ((word >> 16) % 255) as f32 - 127.0 };
+        let mut x: Vec<f32> = words(1).take(11 * cols).enumerate().map(byte).collect();
+        x[..cols].fill(127.0);
+        x[cols..2 * cols].fill(-127.0);
+        x[10 * cols + 20] = f32::NAN;
+        let host = ggml(Shape::new(37, cols), kind);
+        let limit = 1e-6 * 127.0 * cols as f32 * host.floats().iter().fold(0f32, |most, w| most.max(w.abs()));
+        let on = |context: &Context| product(context, &x, &context.weight(host.clone(), WeightRole::Matmul).unwrap());
+        let expected = on(&reference);
+        for found in tiers.iter().map(on) {
+            let (finite, rest) = found.split_at(10 * 37);
+            assert!(finite.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() <= limit), "{kind}");
+            assert!(rest.iter().all(|value| value.is_nan()), "{kind}");
+        }
+    }
+}
+
 #[test]
 fn a_row_of_a_product_is_the_same_bits_in_any_batch() {
     let (shape, x) = (Shape::new(150, 128), noise(1, 110 * 128));

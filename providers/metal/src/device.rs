@@ -5,8 +5,8 @@ use std::env::consts::{ARCH, OS};
 use std::rc::Rc;
 
 use opsel_ops::{
-    Bytes, DType, Device, DeviceInfo, DeviceOptions, Error, HostTensor, HostWeight, KvBlock, KvLayout, Platform,
-    Precision, Result, Shape, WeightRole, register_device,
+    Bytes, DType, Device, DeviceInfo, DeviceOptions, Error, GgmlType, HostTensor, HostWeight, KvBlock, KvLayout,
+    Platform, Precision, Result, Shape, WeightRole, register_device,
 };
 
 use crate::kv::Cache;
@@ -121,6 +121,10 @@ impl<const GPU: bool> Device for Mlx<GPU> {
 
     fn prepare_weight(&self, weight: &HostWeight, role: WeightRole) -> Result<Rc<Weight>> {
         self.weights.prepare(weight, role, &self.stream, self.dtype)
+    }
+
+    fn reads_ggml(&self, _: GgmlType) -> bool {
+        true
     }
 
     fn new_kv(&self, layout: &KvLayout) -> Result<Rc<Cache>> {

@@ -7,7 +7,7 @@ use opsel_ops::{DType, Decline, Error, HostTensor, HostWeight, Result, WeightRol
 
 use crate::mlx::{Affine, Array, Stream};
 
-const UNKNOWN_FORMAT: &str = "the weight is neither dense nor affine";
+const UNKNOWN_FORMAT: &str = "the weight is not dense, affine or ggml's";
 
 pub(crate) struct Weight {
     /// Keeps the bytes that it was copied from, so that their address names no other weight.
@@ -24,7 +24,10 @@ pub(crate) enum Form {
 
 impl Weight {
     pub fn accepts(weight: &HostWeight) -> Result<(), Decline> {
-        Decline::unless(matches!(weight, HostWeight::Dense(_) | HostWeight::Affine(_)), UNKNOWN_FORMAT)
+        Decline::unless(
+            matches!(weight, HostWeight::Dense(_) | HostWeight::Affine(_) | HostWeight::Ggml(_)),
+            UNKNOWN_FORMAT,
+        )
     }
 
     pub fn form(&self) -> Result<&Form> {
@@ -61,7 +64,14 @@ fn copy(source: &HostWeight, is_vector: bool, stream: &Stream, dtype: DType) -> 
         let converted = stream.astype(&array, dtype)?;
         stream.eval([&converted]).map(|()| converted)
     };
-    let form = match source {
+    let converted = match source {
+        HostWeight::Ggml(ggml) => match ggml.to_affine() {
+            Some(affine) => HostWeight::Affine(affine),
+            None => HostWeight::Dense(HostTensor::from_f32(source.shape(), source.floats())?),
+        },
+        _ => source.clone(),
+    };
+    let form = match &converted {
         HostWeight::Dense(tensor) => Some(Form::Dense(part(tensor)?)),
         HostWeight::Affine(affine) => Some(Form::Affine(Affine {
             codes: part(affine.codes())?,
@@ -86,6 +96,10 @@ fn is_same(a: &HostWeight, b: &HostWeight) -> bool {
         (HostWeight::Affine(a), HostWeight::Affine(b)) => {
             let parts = [(a.codes(), b.codes()), (a.scales(), b.scales()), (a.biases(), b.biases())];
             a.bits() == b.bits() && parts.into_iter().all(|(a, b)| same(a, b))
+        }
+        (HostWeight::Ggml(a), HostWeight::Ggml(b)) => {
+            let same_row = |row| std::ptr::eq(a.row(row), b.row(row));
+            (a.kind(), a.shape()) == (b.kind(), b.shape()) && (0..a.shape().rows()).all(same_row)
         }
         _ => false,
     }

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::matmul::{Microkernel, PREFETCH};
 use crate::panels::Float;
-use crate::simd::{Halves, LANES, Line, Simd, Tile, prefetch};
+use crate::simd::{Halves, LANES, Lanes, Line, Simd, Tile, prefetch};
 
 /// Activations that share a step size. With 64, one outlier would coarsen too many of its neighbours.
 const RUN: usize = 32;
@@ -75,17 +75,10 @@ impl<S: Simd, const BITS: usize> Microkernel<S> for Affine<BITS> {
         let mut at = 0;
         for group in row.chunks(self.group_size) {
             let mut total = 0.0;
-            for [low, high] in group.as_chunks::<LANES>().0.as_chunks().0 {
-                let (low, high, zero) = (s.load(low), s.load(high), s.splat(0.0));
-                let largest = s.reduce_max(s.max(s.max(low, high), s.sub(zero, s.min(low, high))));
-                // A run too small to invert counts as zeros. A NaN or an infinity reaches the result through `total`.
-                let inverse = s.splat(if largest > 1e-30 { 127.0 / largest } else { 0.0 });
-                let (low, high) = (s.round(s.mul(low, inverse)), s.round(s.mul(high, inverse)));
+            for values in group.as_chunks::<LANES>().0.as_chunks().0 {
                 let out = &mut out[at];
-                let [low_bytes, high_bytes] = bytemuck::must_cast_mut::<_, [[i8; LANES]; 2]>(&mut out.words);
-                s.store_i8(low, low_bytes);
-                s.store_i8(high, high_bytes);
-                out.step = largest * (1.0 / 127.0);
+                let (step, [low, high]) = round_run(s, values, &mut out.words);
+                out.step = step;
                 total += out.step * s.reduce_sum(s.add(low, high));
                 out.total = total;
                 at += stride;
@@ -145,6 +138,20 @@ impl<S: Simd, const BITS: usize> Microkernel<S> for Affine<BITS> {
         }
         sums
     }
+}
+
+/// Writes a run of activations as bytes. Returns what a byte of 1 is worth, and the bytes as floats.
+#[inline(always)]
+pub(super) fn round_run<S: Simd>(s: S, [low, high]: &[Lanes; 2], words: &mut [u32; RUN / 4]) -> (f32, [S::F; 2]) {
+    let (low, high, zero) = (s.load(low), s.load(high), s.splat(0.0));
+    let largest = s.reduce_max(s.max(s.max(low, high), s.sub(zero, s.min(low, high))));
+    // A run too small to invert counts as zeros. A NaN or an infinity reaches the result through the floats.
+    let inverse = s.splat(if largest > 1e-30 { 127.0 / largest } else { 0.0 });
+    let (low, high) = (s.round(s.mul(low, inverse)), s.round(s.mul(high, inverse)));
+    let [low_bytes, high_bytes] = bytemuck::must_cast_mut::<_, [[i8; LANES]; 2]>(words);
+    s.store_i8(low, low_bytes);
+    s.store_i8(high, high_bytes);
+    (largest * (1.0 / 127.0), [low, high])
 }
 
 /// Adds the products of four inputs, whose codes are in line `at` of each panel.

@@ -4,6 +4,7 @@ mod affine;
 pub(crate) mod attention;
 mod bf16;
 mod dense;
+mod ggml;
 pub(crate) mod lookup;
 pub(crate) mod matmul;
 pub(crate) mod rowwise;

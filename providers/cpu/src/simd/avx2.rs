@@ -177,11 +177,22 @@ impl Simd for Avx2 {
             both!(h => _mm256_and_si256(words[h], _mm256_set1_epi8(0xf)))
         }
         fn bytes(from: &Line) -> Ints { both!(h => _mm256_xor_si256(reload(from, h), _mm256_set1_epi8(i8::MIN))) }
+        fn bits(from: &Line, shift: usize, mask: u32) -> Ints {
+            let (shift, mask) = (_mm256_set1_epi32(shift as i32), _mm256_set1_epi32(mask.cast_signed()));
+            both!(h => _mm256_and_si256(_mm256_srlv_epi32(reload(from, h), shift), mask))
+        }
+        fn join(low: Ints, high: Ints, shift: usize) -> Ints {
+            both!(h => _mm256_or_si256(low[h], _mm256_sllv_epi32(high[h], _mm256_set1_epi32(shift as i32))))
+        }
+        fn words_to_f32(words: Ints) -> Floats { both!(h => _mm256_cvtepi32_ps(words[h])) }
         fn dot_zero() -> Ints { [_mm256_setzero_si256(); 2] }
         fn dot<const BITS>(sum: Ints, weights: Ints, x: u32) -> Ints {
             let x = _mm256_set1_epi32(x.cast_signed());
             both!(h => if BITS == 4 {
                 settled(_mm256_add_epi16(sum[h], _mm256_maddubs_epi16(weights[h], x)))
+            } else if BITS < 8 {
+                let pairs = _mm256_maddubs_epi16(weights[h], x);
+                settled(_mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
             } else {
                 // With the weight's sign moved to `x`, a pair of products is at most 2 × 128 × 127 and fits an i16.
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights[h]), _mm256_sign_epi8(x, weights[h]));

@@ -141,6 +141,14 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             let bytes = _mm512_load_si512(from.0.as_ptr().cast());
             if VNNI { bytes } else { _mm512_xor_si512(bytes, _mm512_set1_epi8(i8::MIN)) }
         }
+        fn bits(from: &Line, shift: usize, mask: u32) -> __m512i {
+            let words = _mm512_srlv_epi32(_mm512_load_si512(from.0.as_ptr().cast()), _mm512_set1_epi32(shift as i32));
+            _mm512_and_si512(words, _mm512_set1_epi32(mask.cast_signed()))
+        }
+        fn join(low: __m512i, high: __m512i, shift: usize) -> __m512i {
+            _mm512_or_si512(low, _mm512_sllv_epi32(high, _mm512_set1_epi32(shift as i32)))
+        }
+        fn words_to_f32(words: __m512i) -> __m512 { _mm512_cvtepi32_ps(words) }
         fn dot_zero() -> __m512i { _mm512_setzero_si512() }
         fn dot<const BITS>(sum: __m512i, weights: __m512i, x: u32) -> __m512i {
             let x = _mm512_set1_epi32(x.cast_signed());
@@ -148,6 +156,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
                 _mm512_dpbusd_epi32(sum, weights, x)
             } else if BITS == 4 {
                 settled(_mm512_add_epi16(sum, _mm512_maddubs_epi16(weights, x)))
+            } else if BITS < 8 {
+                settled(_mm512_add_epi32(sum, _mm512_madd_epi16(_mm512_maddubs_epi16(weights, x), _mm512_set1_epi16(1))))
             } else {
                 // With the weight's sign moved to `x`, a pair of products is at most 2 × 128 × 127 and fits an i16.
                 let signed = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(weights), _mm512_setzero_si512(), x);

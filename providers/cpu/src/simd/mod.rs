@@ -110,6 +110,12 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn nibbles(self, from: &Line, high: bool) -> Self::Bytes;
     /// Each byte, less [`Simd::BYTE_OFFSET`].
     fn bytes(self, from: &Line) -> Self::Bytes;
+    /// `word >> shift & mask`, for a shift below 32.
+    fn bits(self, from: &Line, shift: usize, mask: u32) -> Self::Bytes;
+    /// `low | high << shift` in each word.
+    fn join(self, low: Self::Bytes, high: Self::Bytes, shift: usize) -> Self::Bytes;
+    /// Each whole word, as a number below 2²⁴.
+    fn words_to_f32(self, words: Self::Bytes) -> Self::F;
     fn dot_zero(self) -> Self::Dot;
     /// Adds to each lane the product of its four `BITS`-bit weights with the four signed bytes of `x`.
     fn dot<const BITS: usize>(self, sum: Self::Dot, weights: Self::Bytes, x: u32) -> Self::Dot;

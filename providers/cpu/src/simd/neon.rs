@@ -174,6 +174,15 @@ impl Simd for Neon {
         fn bytes(from: &Line) -> Bytes {
             each!(p => veorq_s8(vld1q_s8(from.0.as_ptr().add(4 * p).cast()), vdupq_n_s8(i8::MIN)))
         }
+        fn bits(from: &Line, shift: usize, mask: u32) -> Bytes {
+            let words = each!(p => vshlq_u32(vld1q_u32(from.0.as_ptr().add(4 * p)), vdupq_n_s32(-(shift as i32))));
+            each!(p => vreinterpretq_s8_u32(vandq_u32(words[p], vdupq_n_u32(mask))))
+        }
+        fn join(low: Bytes, high: Bytes, shift: usize) -> Bytes {
+            let high = each!(p => vshlq_u32(vreinterpretq_u32_s8(high[p]), vdupq_n_s32(shift as i32)));
+            each!(p => vorrq_s8(low[p], vreinterpretq_s8_u32(high[p])))
+        }
+        fn words_to_f32(words: Bytes) -> Floats { each!(p => vcvtq_f32_s32(vreinterpretq_s32_s8(words[p]))) }
         fn dot_zero() -> Ints { [vdupq_n_s32(0); 4] }
         fn dot<const BITS>(sum: Ints, weights: Bytes, x: u32) -> Ints {
             let x = vreinterpretq_s8_u32(vdupq_n_u32(x));

@@ -93,6 +93,9 @@ impl Simd for Portable {
 
         fn nibbles(from: &Line, high: bool) -> [u32; LANES] { i => (from.0[i] >> (4 * u32::from(high))) & 0x0f0f_0f0f }
         fn bytes(from: &Line) -> [u32; LANES] { i => from.0[i] }
+        fn bits(from: &Line, shift: usize, mask: u32) -> [u32; LANES] { i => from.0[i] >> shift & mask }
+        fn join(low: [u32; LANES], high: [u32; LANES], shift: usize) -> [u32; LANES] { i => low[i] | high[i] << shift }
+        fn words_to_f32(words: [u32; LANES]) -> Lanes { i => words[i].cast_signed() as f32 }
         fn dot_zero() -> Lanes { _ => 0.0 }
     }
 
