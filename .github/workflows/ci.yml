@@ -26,17 +26,23 @@ jobs:
           - { job: mlx, os: macos-15 }
           - { job: macos-cross, os: ubuntu-24.04 }
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@v3
       - run: rustup toolchain install 1.94 --profile default && rustup default 1.94
       - uses: Swatinem/rust-cache@v2
         with:
           key: ${{ matrix.job }}
       # Run directly, a script that cannot run exits 3, so its job is never green.
       - run: bash .ci/jobs/${{ matrix.job }}
+      # A run that failed has evidence too. Committing these files gives matrix.md its Metal column.
+      - if: ${{ !cancelled() && runner.os == 'macOS' && hashFiles('target/metal-lane/**') != '' }}
+        uses: actions/upload-artifact@v7
+        with:
+          name: metal-lane
+          path: target/metal-lane
 
   # Hosted runners have no TT-NN. Set the repository variable to the label of a runner whose environment names an SDK.
   tenstorrent:
@@ -44,5 +50,5 @@ jobs:
     runs-on: ${{ vars.TENSTORRENT_RUNNER }}
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - run: bash .ci/jobs/tenstorrent

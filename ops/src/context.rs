@@ -46,6 +46,11 @@ impl ContextOptions {
         self
     }
 
+    /// The device's own options that have been set.
+    pub fn device_options(&self) -> &std::collections::BTreeMap<String, String> {
+        &self.device_options.values
+    }
+
     /// Sets the number of host threads.
     pub fn threads(mut self, threads: usize) -> Self {
         self.device_options.threads = Some(threads);

@@ -1,64 +1,112 @@
 //! Files that appear whole or not at all, and errors that name them.
 
 use std::fmt::Display;
-use std::io::{BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::fs::{self, File};
+use std::io::{self, Read, Seek};
+use std::path::Path;
 
 use opsel_ops::{Error, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use tempfile::NamedTempFile;
+use tempfile::Builder;
+
+/// The most that a stored file may hold.
+const MAX_BYTES: u64 = 100_000_000;
 
 /// An input error about `path`.
 pub(crate) fn error_in(path: &Path, cause: impl Display) -> Error {
     Error::input(format!("{}: {cause}", path.display()))
 }
 
-/// A file that is written beside its place and then renamed. Creating it early finds a bad path before a long run.
-pub(crate) struct Draft {
-    path: PathBuf,
-    file: BufWriter<NamedTempFile>,
+pub(crate) fn unwritable(path: &Path, cause: impl Display) -> Error {
+    error_in(path, format!("cannot write here: {cause}"))
 }
 
-impl Draft {
-    pub(crate) fn create(path: &Path) -> Result<Self> {
-        if path.exists() && !path.is_file() {
-            return Err(error_in(path, "cannot write here: it is not a regular file"));
+/// Whether `path` is a link, a pipe or a device file, which a rename would replace and not write to.
+fn is_written_through(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|found| !found.is_file())
+}
+
+/// Writes a regular file whole and then renames it into place, and writes through anything else.
+pub(crate) fn write_whole(path: &Path, mut content: impl Read) -> Result<()> {
+    let written = if is_written_through(path) {
+        File::create(path).and_then(|mut file| io::copy(&mut content, &mut file)).map(drop)
+    } else {
+        replace(path, content)
+    };
+    written.map_err(|error| unwritable(path, error.kind()))
+}
+
+fn replace(path: &Path, mut content: impl Read) -> io::Result<()> {
+    let mut file = Builder::new().make_in(folder_of(path), |name| File::create_new(name))?;
+    io::copy(&mut content, &mut file)?;
+    file.as_file().sync_all()?;
+    Ok(file.persist(path).map(drop)?)
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// A file to fill during a long run. It has no name, so no end of the process can leave it behind, and it is beside
+/// `path`, so a bad path shows now.
+pub(crate) fn unnamed_draft(path: &Path) -> Result<File> {
+    if path.is_dir() {
+        return Err(unwritable(path, "it is a folder"));
+    }
+    let file = if is_written_through(path) { tempfile::tempfile() } else { tempfile::tempfile_in(folder_of(path)) };
+    file.map_err(|error| unwritable(path, error.kind()))
+}
+
+/// Makes an [`unnamed_draft`] the content of `path`.
+pub(crate) fn publish(path: &Path, mut draft: &File) -> Result<()> {
+    // A copy takes long enough for a signal to leave it behind. Most of Linux's file systems can name the draft itself.
+    #[cfg(target_os = "linux")]
+    if !is_written_through(path) {
+        use rustix::fs::{AtFlags, CWD, linkat};
+        let open = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(draft));
+        let link = |name: &Path| Ok(linkat(CWD, &open, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
+        if let Ok(named) = draft.sync_all().and_then(|()| Builder::new().make_in(folder_of(path), link)) {
+            return named.persist(path).map_err(|error| unwritable(path, error));
         }
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let mut builder = tempfile::Builder::new();
-        #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        let file =
-            builder.tempfile_in(folder).map_err(|e| error_in(path, format!("cannot write here: {}", e.kind())))?;
-        Ok(Self { path: path.to_owned(), file: BufWriter::new(file) })
     }
+    draft.rewind().map_err(|error| unwritable(path, error))?;
+    write_whole(path, draft)
+}
 
-    pub(crate) fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.write_all(bytes).map_err(|error| error_in(&self.path, error))
+/// Opens a regular file. Opening a pipe would wait for ever, and a device has no end.
+pub(crate) fn open_regular(path: &Path) -> Result<File> {
+    if !fs::metadata(path).map_err(|error| error_in(path, error))?.is_file() {
+        return Err(error_in(path, "is not a regular file"));
     }
+    File::open(path).map_err(|error| error_in(path, error))
+}
 
-    pub(crate) fn finish(self) -> Result<()> {
-        let file = self.file.into_inner().map_err(|error| error_in(&self.path, error))?;
-        file.as_file().sync_all().map_err(|error| error_in(&self.path, error))?;
-        file.persist(&self.path).map(drop).map_err(|error| error_in(&self.path, error))
+/// The bytes of a regular file of at most 100 MB.
+pub(crate) fn read_within_limit(path: &Path) -> Result<Vec<u8>> {
+    let (file, mut bytes) = (open_regular(path)?, Vec::new());
+    let len = file.metadata().map_err(|error| error_in(path, error))?.len();
+    if len > MAX_BYTES {
+        return Err(error_in(path, format!("is too large: {len} bytes, over the limit of 100 MB")));
+    }
+    file.take(len).read_to_end(&mut bytes).map_err(|error| error_in(path, error))?;
+    Ok(bytes)
+}
+
+/// The text of a file in UTF-8, or in the encoding that its byte-order mark names.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    match encoding_rs::UTF_8.decode(&read_within_limit(path)?) {
+        (text, _, false) => Ok(text.into_owned()),
+        (_, encoding, true) => Err(error_in(path, format!("is not {} text", encoding.name()))),
     }
 }
 
-/// Writes a file whole, then renames it into place.
-pub(crate) fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
-    let mut draft = Draft::create(path)?;
-    draft.append(bytes)?;
-    draft.finish()
-}
-
-/// Reads a JSON file of a stored format. A byte-order mark is ignored.
+/// Reads a JSON file of a stored format.
 pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path, version: u64) -> Result<T> {
-    parse_versioned(&std::fs::read_to_string(path).map_err(|error| error_in(path, error))?, version)
-        .map_err(|cause| error_in(path, cause))
+    parse_versioned(&read_text(path)?, version).map_err(|cause| error_in(path, cause))
 }
 
-/// Parses a stored format, after checking that it has the one `version` that this release reads.
+/// Parses a stored format, of which this release reads every version up to `version`.
 pub(crate) fn parse_versioned<T: DeserializeOwned>(json: &str, version: u64) -> Result<T, String> {
     #[derive(Deserialize)]
     struct Header {
@@ -66,8 +114,8 @@ pub(crate) fn parse_versioned<T: DeserializeOwned>(json: &str, version: u64) -> 
     }
     let json = json.trim_start_matches('\u{feff}');
     let found = serde_json::from_str::<Header>(json).map_err(|error| error.to_string())?.version;
-    if found != version {
-        return Err(format!("has format version {found}, and this release reads version {version}"));
+    if !(1..=version).contains(&found) {
+        return Err(format!("has format version {found}, and this release reads up to version {version}"));
     }
     serde_json::from_str(json).map_err(|error| error.to_string())
 }

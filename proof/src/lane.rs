@@ -4,8 +4,12 @@ use opsel_ops::{Context, Platform};
 
 /// The lane that `context` runs in: its device's name, and `-simulator` or `-mock` after it where that applies.
 pub fn lane_name(context: &Context) -> String {
-    match context.info().platform {
-        Platform::Hardware | Platform::StandIn => context.device_name().to_owned(),
-        platform => format!("{}-{platform}", context.device_name()),
+    lane_name_on(context.device_name(), context.info().platform)
+}
+
+pub(crate) fn lane_name_on(device: &str, platform: Platform) -> String {
+    match platform {
+        Platform::Hardware | Platform::StandIn => device.to_owned(),
+        platform => format!("{device}-{platform}"),
     }
 }

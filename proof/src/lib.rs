@@ -8,10 +8,12 @@ mod diff;
 mod file;
 mod gate;
 mod junit;
+mod known;
 mod lane;
 mod matrix;
 mod module_diff;
 mod prompts;
+mod quote;
 mod trace;
 mod verdict;
 
@@ -20,8 +22,10 @@ pub use conform::{CaseResult, CaseStatus, ConformOptions, ConformReport, assert_
 pub use diff::{CheckedCall, DiffReport, diff, long_prompt};
 pub use gate::{Agreement, Bootstrap, GateReport, Goldens, PairResult, PromptResult, bootstrap, gate};
 pub use junit::{JunitCase, write_junit};
+pub use known::{ConformWithKnown, KnownFailures};
 pub use lane::lane_name;
 pub use matrix::{Matrix, MatrixReport};
 pub use module_diff::{Activations, ComparedModule, ModuleDiffReport, Side, diff_modules};
+pub use quote::shell_word;
 pub use trace::Trace;
 pub use verdict::Verdict;

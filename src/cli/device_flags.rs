@@ -4,6 +4,7 @@ use clap::{Args, ValueEnum};
 use opsel_models::{EngineOptions, RopePath};
 use opsel_ops::registry::{self, DeviceEntry};
 use opsel_ops::{Context, ContextOptions, ErrorKind};
+use opsel_proof::shell_word;
 
 use super::Failure;
 
@@ -53,9 +54,9 @@ impl DeviceFlags {
 
     /// The start of a command line that runs `subcommand` of this program on the same device.
     pub(super) fn command(&self, subcommand: &str) -> String {
-        let program = std::env::args_os().next().map_or("opsel".into(), |name| name.to_string_lossy().into_owned());
-        let mut command = format!("{program} {subcommand} --device {}", self.device_name());
-        command.extend(self.device_opt.iter().map(|(key, value)| format!(" --device-opt {key}={value}")));
+        let program = std::env::args_os().next().map_or("opsel".into(), shell_word);
+        let mut command = format!("{program} {subcommand} --device {}", shell_word(self.device_name()));
+        command.extend(self.device_opt.iter().map(|(key, value)| format!(" --device-opt {key}={}", shell_word(value))));
         command.extend(self.threads.map(|threads| format!(" --threads {threads}")));
         command
     }

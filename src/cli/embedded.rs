@@ -12,12 +12,16 @@ macro_rules! fixture {
     };
 }
 
+pub(super) const NAME: &str = "tiny-mistral";
+pub(super) static FILES: [(&str, &[u8]); 3] =
+    [fixture!("config.json"), fixture!("model.safetensors"), fixture!("tokenizer.json")];
+pub(super) static GOLDENS: &str = include_str!("../../goldens/tiny-mistral/goldens.json");
+
 /// The checkpoint that `model` names, or else the embedded one.
 pub(super) fn or_open(model: Option<&Path>) -> Result<Checkpoint> {
-    let files = [fixture!("config.json"), fixture!("model.safetensors"), fixture!("tokenizer.json")];
-    model.map_or_else(|| Checkpoint::from_files(files), Checkpoint::open)
+    model.map_or_else(|| Checkpoint::from_files(FILES), Checkpoint::open)
 }
 
 pub(super) fn goldens() -> Result<Goldens> {
-    Goldens::from_json(include_str!("../../goldens/tiny-mistral/goldens.json"))
+    Goldens::from_json(GOLDENS)
 }

@@ -4,7 +4,7 @@ use opsel_ops::ErrorKind;
 use opsel_proof::Verdict;
 use serde_json::json;
 
-use super::{Output, output};
+use super::{Output, junit, output};
 
 pub(super) const HELP: &str = "\
 Exit codes:
@@ -29,6 +29,14 @@ impl From<Verdict> for Exit {
             _ => Self::Failed,
         }
     }
+}
+
+/// Ends the process as clap does, for bad usage and for `--help`.
+pub(super) fn on_bad_usage(error: &clap::Error) -> ! {
+    if error.use_stderr() {
+        junit::record_early_end(&error.to_string());
+    }
+    error.exit()
 }
 
 /// Why a command ended early.
@@ -58,6 +66,10 @@ impl Failure {
 
     pub(super) fn report(self, is_check: bool, out: &mut Output) -> Exit {
         output::to_stderr(&format!("error: {}\n", self.message));
+        if is_check {
+            junit::record_early_end(&self.message);
+            out.summarise_text(&format!("error: {}\n", self.message));
+        }
         if out.owes_json() {
             let mut body = json!({ "error": self.message, "exit": self.exit as u8 });
             if is_check {

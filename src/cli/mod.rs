@@ -17,6 +17,7 @@ mod output;
 mod perplexity;
 mod record;
 mod run;
+mod summary;
 mod table;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -65,11 +66,12 @@ enum Command {
 
 /// Runs the command line of this process, with every op, device and architecture that is linked in.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::try_parse().unwrap_or_else(|error| exit::on_bad_usage(&error));
     output::log_to_stderr();
     let mut out = Output::new(cli.json);
     let is_check =
         matches!(cli.command, Command::Gate(_) | Command::Conform(_) | Command::Diff(_) | Command::Matrix(_));
+    out.summarises(is_check);
     // A kernel under development panics. That is a device's failure, and scripts need its exit code and its JSON.
     let panicked = |_| Err(Failure::new(opsel_ops::ErrorKind::Failed, "the command ended in a panic"));
     let result = catch_unwind(AssertUnwindSafe(|| dispatch(&cli, &mut out))).unwrap_or_else(panicked);

@@ -9,7 +9,7 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
-use super::Failure;
+use super::{Failure, summary};
 
 /// The `version` of every JSON document. Fields are only ever added within one.
 const JSON_VERSION: u32 = 1;
@@ -19,17 +19,30 @@ const JSON_VERSION: u32 = 1;
 pub(super) struct Output {
     sink: Box<dyn Write>,
     json: bool,
+    summarises: bool,
     written: bool,
     reader_has_left: bool,
 }
 
 impl Output {
     pub(super) fn new(json: bool) -> Self {
+        let to = |sink| Self { sink, json, summarises: false, written: false, reader_has_left: false };
         #[cfg(unix)]
         if let Ok(own) = std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned() {
-            return Self { sink: Box::new(std::fs::File::from(own)), json, written: false, reader_has_left: false };
+            return to(Box::new(std::fs::File::from(own)));
         }
-        Self { sink: Box::new(io::stdout()), json, written: false, reader_has_left: false }
+        to(Box::new(io::stdout()))
+    }
+
+    /// Sets whether results also go to the job summary, where there is one.
+    pub(super) fn summarises(&mut self, summarises: bool) {
+        self.summarises = summarises;
+    }
+
+    pub(super) fn summarise_text(&self, text: &str) {
+        if self.summarises {
+            summary::append_report(text);
+        }
     }
 
     pub(super) fn is_json(&self) -> bool {
@@ -69,7 +82,9 @@ impl Output {
 
     /// Writes `body` with `--json`, and `text` without.
     pub(super) fn result(&mut self, body: &impl Serialize, text: impl FnOnce() -> String) -> Result<(), Failure> {
-        if self.json { self.json(body) } else { self.text(&text()) }
+        let text = text();
+        self.summarise_text(&text);
+        if self.json { self.json(body) } else { self.text(&text) }
     }
 }
 
@@ -80,7 +95,9 @@ pub(super) fn to_stderr(text: &str) {
 
 /// Prints the libraries' warnings and progress as plain lines.
 pub(super) fn log_to_stderr() {
-    let subscriber = tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(Level::INFO).event_format(Plain);
+    // It would report a failed write to stderr on stderr, and panic.
+    let subscriber = tracing_subscriber::fmt().log_internal_errors(false);
+    let subscriber = subscriber.with_writer(io::stderr).with_max_level(Level::INFO).event_format(Plain);
     // A program that embeds the command line may have a subscriber of its own, which then stays.
     let _ = subscriber.try_init();
 }

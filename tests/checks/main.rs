@@ -1,9 +1,14 @@
 //! The checking commands, through the `opsel` binary.
 
+mod files;
 mod gate;
 mod goldens;
+mod known;
+mod lanes;
 mod matrix;
+mod npu;
 mod reports;
+mod repository;
 mod rounding;
 mod selection;
 

@@ -4,9 +4,11 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
-use opsel_ops::{Context, ContextOptions, Error, REFERENCE_DEVICE, Result};
+use opsel_ops::{Context, ContextOptions, Error, Precision, REFERENCE_DEVICE, Result};
 use serde::Deserialize;
 
+use super::pair;
+use super::score::{COMPARED, NEAR_TIE_NATS, logprob_limit};
 use crate::file::{parse_versioned, read_versioned};
 use crate::prompts::{self, PROMPTS, STEPS};
 
@@ -70,6 +72,17 @@ impl Goldens {
         let stored =
             parse_versioned(json, VERSION).map_err(|cause| Error::input(format!("{}: {cause}", Self::FILE)))?;
         Ok(Self { stored, label: Self::FILE.to_owned(), folder: None })
+    }
+
+    /// The names of the files in `folder` that a gate in `lane` reads.
+    pub(crate) fn files_in(folder: &Path, lane: &str) -> Vec<String> {
+        let pair = pair::file_names(lane).into_iter().filter(|name| folder.join(name).exists());
+        [Self::FILE.to_owned()].into_iter().chain(pair).collect()
+    }
+
+    /// The limits that a gate holds a run to, as text for a hash.
+    pub(crate) fn limits() -> String {
+        format!("{NEAR_TIE_NATS} {COMPARED} {:?}", [Precision::Full, Precision::Reduced].map(logprob_limit))
     }
 
     pub(super) fn folder(&self) -> Option<&Path> {

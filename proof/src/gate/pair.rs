@@ -6,7 +6,7 @@ use opsel_ops::Result;
 use serde::Serialize;
 
 use super::score::NEAR_TIE_NATS;
-use crate::file::{error_in, write_whole};
+use crate::file::{error_in, read_within_limit, write_whole};
 use crate::prompts::{PROMPTS, STEPS};
 
 pub(super) struct Pair {
@@ -29,7 +29,7 @@ pub struct PairResult {
 impl Pair {
     /// The pair of `lane` in `folder`, if there is one. Half a pair is an error.
     pub(super) fn open(folder: &Path, lane: &str) -> Result<Option<Self>> {
-        let [ids, gaps] = ["our_ids", "neartie_gap_mnats"].map(|name| folder.join(format!("{name}_{lane}.npy")));
+        let [ids, gaps] = file_names(lane).map(|name| folder.join(name));
         if !ids.exists() && !gaps.exists() {
             return Ok(None);
         }
@@ -58,9 +58,15 @@ impl Pair {
     }
 }
 
+pub(super) fn file_names(lane: &str) -> [String; 2] {
+    ["our_ids", "neartie_gap_mnats"].map(|name| format!("{name}_{lane}.npy"))
+}
+
 fn read_table(path: &Path) -> Result<Vec<i32>> {
-    let bytes =
-        std::fs::read(path).map_err(|error| error_in(path, format!("a golden pair needs both files: {error}")))?;
+    if !path.exists() {
+        return Err(error_in(path, "is missing, and a golden pair needs both files"));
+    }
+    let bytes = read_within_limit(path)?;
     let file = npyz::NpyFile::new(&bytes[..]).map_err(|error| error_in(path, format!("not an .npy file: {error}")))?;
     if file.shape() != [PROMPTS as u64, STEPS as u64] || file.order() != npyz::Order::C {
         return Err(error_in(
@@ -75,6 +81,6 @@ fn read_table(path: &Path) -> Result<Vec<i32>> {
 /// Writes a free run as raw little-endian `i32`, prompt after prompt, for the oracle script to make a pair from.
 pub(super) fn write_free_run(folder: &Path, lane: &str, free_run: &[Vec<u32>]) -> Result<PathBuf> {
     let path = folder.join(format!("our_ids_{lane}.i32"));
-    write_whole(&path, &free_run.iter().flatten().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>())?;
+    write_whole(&path, &free_run.iter().flatten().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>()[..])?;
     Ok(path)
 }

@@ -145,10 +145,10 @@ pub struct Bootstrap {
 
 impl fmt::Display for Bootstrap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let folder = self.file.parent().unwrap_or(&self.file).display();
+        let folder = crate::shell_word(self.file.parent().unwrap_or(&self.file));
         writeln!(f, "BOOTSTRAP: nothing was checked")?;
         writeln!(f, "wrote the device's free-running tokens to {}", self.file.display())?;
         self.proof.problems.iter().try_for_each(|problem| writeln!(f, "  problem: {problem}"))?;
-        writeln!(f, "next: scripts/oracle.py pair MODEL --goldens {folder} --lane {}", self.lane)
+        writeln!(f, "next: scripts/oracle.py pair MODEL --goldens {folder} --lane {}", crate::shell_word(&self.lane))
     }
 }

@@ -1,26 +1,37 @@
 //! What one lane ran, on what, and with which result.
+//!
+//! Version 1 has none of the fields with a default. Without its hashes, none of its results is current.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use opsel_ops::{DeviceInfo, Result};
+use opsel_ops::{Context, DeviceInfo, Precision, Result};
 use serde::{Deserialize, Serialize};
 
+use super::inputs::case_ids_sha256;
+use super::plan::{Lane, Options};
 use crate::file::{error_in, read_versioned, write_whole};
-use crate::{CaseStatus, ConformReport, GateReport, Verdict};
+use crate::{CaseStatus, ConformReport, GateReport, JunitCase, Verdict};
 
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Evidence {
     version: u64,
     pub(super) lane: String,
     pub(super) device: String,
+    #[serde(default)]
+    pub(super) options: Options,
     #[serde(flatten)]
     pub(super) info: DeviceInfo,
+    #[serde(default)]
+    pub(super) precision: Option<Precision>,
     /// The day of its latest result, in UTC.
     pub(super) date: String,
     pub(super) sources_sha256: String,
+    /// The build of `opsel-ops` that `ops` came from.
+    #[serde(default)]
+    pub(super) ops_sha256: Option<String>,
     pub(super) ops: BTreeMap<String, OpResult>,
     pub(super) models: BTreeMap<String, ModelResult>,
 }
@@ -32,55 +43,90 @@ pub(super) enum Status {
     Declined,
     Failed,
     NoProvider,
+    Decomposed,
     NotRun,
 }
 
 /// Conformance of one op, summed over its providers.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct OpResult {
-    providers: BTreeSet<String>,
-    passed: usize,
-    failed: usize,
+    pub(super) providers: BTreeSet<String>,
+    pub(super) passed: usize,
+    pub(super) failed: usize,
     pub(super) declined: usize,
     declined_at_real_shapes: usize,
-    decline_reasons: BTreeSet<String>,
+    pub(super) decline_reasons: BTreeSet<String>,
     pub(super) cases_not_run: Vec<String>,
+    /// Whether the op runs as its parts where it has no provider.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    fused: bool,
+    #[serde(default)]
+    pub(super) case_ids_sha256: Option<String>,
+    #[serde(default)]
+    pub(super) cases: Vec<Case>,
+}
+
+/// One provider on one case.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Case {
+    pub(super) case: String,
+    pub(super) provider: String,
+    pub(super) status: Status,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) error: Option<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) limit: Option<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) reason: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct ModelResult {
     pub(super) status: Status,
     pub(super) inputs_sha256: Option<String>,
+    #[serde(default)]
+    pub(super) checkpoint_sha256: Option<String>,
     pub(super) gate: Option<GateFigures>,
-    problems: Vec<String>,
+    /// The gate's cases that fail, by their names in its JUnit report, each with the reason.
+    #[serde(default)]
+    pub(super) failing: BTreeMap<String, String>,
+    pub(super) problems: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct GateFigures {
     oracle: String,
+    #[serde(default)]
+    precision: Option<Precision>,
     pub(super) prompts: usize,
     pub(super) passed: usize,
     strict: usize,
     near_tie: usize,
     divergent: usize,
-    logprob_error_nats: f32,
-    logprob_limit_nats: f32,
+    pub(super) logprob_error_nats: f32,
+    pub(super) logprob_limit_nats: f32,
     golden_pair: bool,
     selections: BTreeMap<String, u64>,
-    declines: u64,
-    fallbacks: u64,
+    /// The providers that took each op's calls.
+    #[serde(default)]
+    pub(super) providers: BTreeMap<String, BTreeSet<String>>,
+    pub(super) declines: u64,
+    pub(super) fallbacks: u64,
 }
 
 impl Evidence {
-    pub(super) fn new(lane: &str, device: &str, info: DeviceInfo, sources_sha256: String) -> Self {
-        let (lane, device, date) = (lane.to_owned(), device.to_owned(), chrono::Utc::now().date_naive().to_string());
+    /// Evidence that has no results yet.
+    pub(super) fn new(lane: &Lane, context: &Context, sources_sha256: String) -> Self {
         Self {
             version: VERSION,
-            lane,
-            device,
-            info,
-            date,
+            lane: lane.name.clone(),
+            device: lane.device.clone(),
+            options: lane.options.clone(),
+            info: context.info(),
+            precision: Some(context.precision()),
+            date: chrono::Utc::now().date_naive().to_string(),
             sources_sha256,
+            ops_sha256: None,
             ops: BTreeMap::new(),
             models: BTreeMap::new(),
         }
@@ -92,21 +138,29 @@ impl Evidence {
 
     pub(super) fn write(&self, path: &Path) -> Result<()> {
         let json = serde_json::to_string_pretty(self).map_err(|error| error_in(path, error))?;
+        // A case takes one line, so that a diff shows which ones changed.
+        let json = json.replace("\n          ", " ").replace("\n        }", " }").replace("\n        ]", " ]");
         write_whole(path, (json + "\n").as_bytes())
     }
 
-    /// Keeps the results of `earlier` that this lacks, if they came from the same code on the same thing.
+    /// Keeps the parts of `earlier` that this lacks, if they came from the same code on the same thing.
     pub(super) fn fill_from(&mut self, earlier: Self) {
-        if (&earlier.sources_sha256, &earlier.info) == (&self.sources_sha256, &self.info) {
-            self.ops = earlier.ops.into_iter().chain(std::mem::take(&mut self.ops)).collect();
-            self.models = earlier.models.into_iter().chain(std::mem::take(&mut self.models)).collect();
+        if (&earlier.sources_sha256, &earlier.info, &earlier.options)
+            != (&self.sources_sha256, &self.info, &self.options)
+        {
+            return;
         }
+        if self.ops.is_empty() {
+            (self.ops, self.ops_sha256) = (earlier.ops, earlier.ops_sha256);
+        }
+        self.models = earlier.models.into_iter().chain(std::mem::take(&mut self.models)).collect();
     }
 
-    /// The status of each op and model.
-    pub(super) fn statuses(&self) -> BTreeMap<String, Status> {
-        let ops = self.ops.iter().map(|(op, result)| (format!("op {op}"), result.status()));
-        ops.chain(self.models.iter().map(|(model, result)| (format!("model {model}"), result.status))).collect()
+    /// The providers that ran a case or a call.
+    pub(super) fn providers(&self) -> BTreeSet<&str> {
+        let gates = self.models.values().filter_map(|result| result.gate.as_ref());
+        let lists = self.ops.values().map(|op| &op.providers).chain(gates.flat_map(|gate| gate.providers.values()));
+        lists.flatten().map(String::as_str).collect()
     }
 }
 
@@ -117,19 +171,24 @@ impl OpResult {
         for result in &report.results {
             let op = ops.entry(result.op.to_owned()).or_default();
             op.providers.insert(result.provider.to_owned());
-            match result.status {
-                CaseStatus::Passed => op.passed += 1,
-                CaseStatus::Failed => op.failed += 1,
+            let (status, count) = match result.status {
+                CaseStatus::Passed => (Status::Passed, &mut op.passed),
+                CaseStatus::Failed => (Status::Failed, &mut op.failed),
                 CaseStatus::Declined => {
-                    op.declined += 1;
                     op.declined_at_real_shapes += usize::from(result.real_shape);
                     op.decline_reasons.extend(result.reason.clone());
+                    (Status::Declined, &mut op.declined)
                 }
-            }
+            };
+            *count += 1;
+            let (error, limit) = result.worst.as_ref().map(|worst| (worst.error, worst.limit)).unzip();
+            let (case, provider, reason) = (result.case.clone(), result.provider.to_owned(), result.reason.clone());
+            op.cases.push(Case { case, provider, status, error, limit, reason });
         }
         for (op, case) in &report.not_run {
             ops.entry((*op).to_owned()).or_default().cases_not_run.push(case.clone());
         }
+        ops.iter_mut().for_each(|(name, op)| op.case_ids_sha256 = case_ids_sha256(name));
         ops
     }
 
@@ -137,28 +196,40 @@ impl OpResult {
         match self {
             Self { failed: 1.., .. } => Status::Failed,
             Self { passed: 1.., declined_at_real_shapes: 0, .. } => Status::Passed,
-            Self { declined: 1.., .. } => Status::Declined,
-            _ if self.cases_not_run.is_empty() => Status::NoProvider,
-            _ => Status::NotRun,
+            Self { declined: 1.., fused: false, .. } => Status::Declined,
+            _ if !self.cases_not_run.is_empty() => Status::NotRun,
+            Self { fused: true, .. } => Status::Decomposed,
+            _ => Status::NoProvider,
         }
+    }
+
+    pub(super) fn failing(&self) -> impl Iterator<Item = &Case> {
+        self.cases.iter().filter(|case| case.status == Status::Failed)
     }
 }
 
 impl ModelResult {
     pub(super) fn without_gate(status: Status, problem: String) -> Self {
-        Self { status, inputs_sha256: None, gate: None, problems: vec![problem] }
+        let (inputs_sha256, checkpoint_sha256, failing) = Default::default();
+        Self { status, inputs_sha256, checkpoint_sha256, gate: None, failing, problems: vec![problem] }
     }
 
     pub(super) fn of(report: &GateReport) -> Self {
         let (declines, fallbacks) = (report.stats.declines(), report.stats.fallbacks());
-        let numbers_agree = report.passed == report.prompts && report.pair.as_ref().is_none_or(|pair| pair.holds);
+        let failing: BTreeMap<_, _> = report.junit().iter().filter_map(JunitCase::failure).collect();
+        let only_the_proof_fails = failing.len() == 1 && !report.proof.holds;
         let status = match report.verdict {
             Verdict::Pass => Status::Passed,
-            _ if numbers_agree && declines + fallbacks > 0 => Status::Declined,
+            _ if only_the_proof_fails && declines + fallbacks > 0 => Status::Declined,
             _ => Status::Failed,
         };
+        let mut providers = BTreeMap::<_, BTreeSet<_>>::new();
+        for row in report.stats.ops.iter().filter(|row| row.selections > 0) {
+            providers.entry(row.op.to_owned()).or_default().insert(row.provider.to_owned());
+        }
         let gate = GateFigures {
             oracle: format!("{} {}", report.oracle, report.oracle_version),
+            precision: Some(report.precision),
             prompts: report.prompts,
             passed: report.passed,
             strict: report.strict,
@@ -168,15 +239,12 @@ impl ModelResult {
             logprob_limit_nats: report.logprob_limit_nats,
             golden_pair: report.pair.is_some(),
             selections: report.proof.ops.iter().map(|tally| (tally.op.to_owned(), tally.selections)).collect(),
+            providers,
             declines,
             fallbacks,
         };
         let pair_problems = report.pair.iter().flat_map(|pair| &pair.problems);
-        Self {
-            status,
-            inputs_sha256: None,
-            gate: Some(gate),
-            problems: report.proof.problems.iter().chain(pair_problems).cloned().collect(),
-        }
+        let problems = report.proof.problems.iter().chain(pair_problems).cloned().collect();
+        Self { status, inputs_sha256: None, checkpoint_sha256: None, gate: Some(gate), failing, problems }
     }
 }

@@ -1,18 +1,23 @@
 //! `matrix/lanes.json`: the matrix's rows and columns.
 
-use std::fs;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use opsel_ops::{Error, Result};
+use opsel_ops::{Platform, Result};
 use serde::Deserialize;
-use sha2::{Digest, Sha256};
 
-use crate::Goldens;
 use crate::file::{error_in, read_versioned};
+use crate::lane::lane_name_on;
+use crate::{KnownFailures, shell_word};
 
-const VERSION: u64 = 1;
+pub(super) const FILE: &str = "matrix/lanes.json";
+pub(super) const VERSION: u64 = 1;
 /// The part of a lane that is not a model.
 pub(super) const CONFORM: &str = "conform";
+/// Starts the `model` of a checkpoint that is built into the program, with its goldens.
+pub(super) const EMBEDDED: &str = "embedded:";
+
+pub(super) type Options = BTreeMap<String, String>;
 
 #[derive(Deserialize)]
 pub(super) struct Plan {
@@ -24,14 +29,15 @@ pub(super) struct Plan {
 #[serde(deny_unknown_fields)]
 pub(super) struct Model {
     pub(super) name: String,
-    /// A folder under the root, or a Hugging Face id.
+    /// A path under the root, a Hugging Face id, or an embedded checkpoint.
     pub(super) model: String,
-    pub(super) goldens: PathBuf,
+    /// `None` for an embedded checkpoint.
+    pub(super) goldens: Option<PathBuf>,
     #[serde(default)]
     pub(super) rope: Rope,
 }
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Rope {
     #[default]
@@ -44,103 +50,105 @@ pub(super) enum Rope {
 pub(super) struct Lane {
     pub(super) name: String,
     pub(super) device: String,
-    /// The folders of its provider and sys crates.
-    sources: Vec<String>,
+    /// The device's own options.
+    #[serde(default)]
+    pub(super) options: Options,
+    /// The folders and files of its provider and sys crates.
+    pub(super) sources: Vec<String>,
     /// The models that it gates, or all of them.
     models: Option<Vec<String>>,
+    /// Without a list, a check holds the lane to its evidence alone.
+    pub(super) known_failures: Option<KnownFailures>,
 }
 
 impl Plan {
     pub(super) fn read(path: &Path) -> Result<Self> {
         if !path.exists() {
-            return Err(error_in(
-                path,
-                "is missing: run `matrix` at the root of a repository that lists its lanes there",
-            ));
+            return Err(error_in(path, "is missing: run `matrix` at a repository's root, where `--init` writes one"));
         }
         let plan: Self = read_versioned(path, VERSION)?;
         plan.check().map_err(|cause| error_in(path, cause))?;
         Ok(plan)
     }
 
-    fn check(&self) -> Result<(), String> {
-        let models: Vec<_> = self.models.iter().map(|model| model.name.as_str()).chain([CONFORM]).collect();
-        for names in [&models, &self.lanes.iter().map(|lane| lane.name.as_str()).collect()] {
+    pub(super) fn check(&self) -> Result<(), String> {
+        let parts: Vec<_> = self.models.iter().map(|model| model.name.as_str()).chain([CONFORM]).collect();
+        for names in [&parts, &self.lanes.iter().map(|lane| lane.name.as_str()).collect()] {
             if let Some(name) = names.iter().enumerate().find_map(|(i, name)| names[..i].contains(name).then_some(name))
             {
                 return Err(format!("the name `{name}` is taken twice"));
             }
         }
-        for Lane { name, sources, models: own, .. } in &self.lanes {
-            if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)) {
-                return Err(format!("the lane name `{name}` is not made of letters, digits, `-` and `_`"));
-            }
-            if sources.is_empty() {
-                return Err(format!("lane `{name}` has no `sources`, so its evidence could never go stale"));
-            }
-            if let Some(model) = own.iter().flatten().find(|model| !models.contains(&model.as_str())) {
-                return Err(format!("lane `{name}` names the model `{model}`, which `models` does not list"));
-            }
+        if let Some(model) = self.models.iter().find(|it| it.model.starts_with(EMBEDDED) == it.goldens.is_some()) {
+            return Err(format!("model `{}` needs `goldens`, unless it is embedded and so has its own", model.name));
+        }
+        for (index, lane) in self.lanes.iter().enumerate() {
+            self.check_lane(lane, &self.lanes[..index]).map_err(|cause| format!("lane `{}` {cause}", lane.name))?;
         }
         Ok(())
     }
-}
 
-impl Model {
-    /// A hash of what its gate is given. The goldens name their checkpoint, so they stand for it too.
-    pub(super) fn inputs_sha256(&self, root: &Path) -> Result<String> {
-        let rope = match self.rope {
-            Rope::Cache => "cache\n",
-            Rope::Direct => "direct\n",
+    fn check_lane(&self, lane: &Lane, earlier: &[Lane]) -> Result<(), String> {
+        if lane.name.is_empty() || !lane.name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)) {
+            return Err("has a name that is not made of letters, digits, `-` and `_`".to_owned());
+        }
+        if lane.sources.is_empty() {
+            return Err("has no `sources`, so its evidence could never go stale".to_owned());
+        }
+        let is_alike = |other: &&Lane| {
+            [Platform::Hardware, Platform::Simulator].into_iter().any(|platform| {
+                lane.runs(&lane.device, &lane.options, platform) && other.runs(&lane.device, &lane.options, platform)
+            })
         };
-        let goldens = read_as_checked_in(&root.join(&self.goldens).join(Goldens::FILE))?;
-        Ok(format!("{:x}", Sha256::new().chain_update(rope).chain_update(goldens).finalize()))
+        if let Some(other) = earlier.iter().find(is_alike) {
+            return Err(format!("has the device and options of lane `{}`", other.name));
+        }
+        let is_listed = |name: &String| *name == CONFORM || self.models.iter().any(|model| model.name == *name);
+        if let Some(model) = lane.models.iter().flatten().find(|name| !is_listed(name)) {
+            return Err(format!("names the model `{model}`, which `models` does not list"));
+        }
+        let Some(known) = &lane.known_failures else { return Ok(()) };
+        known.check_form().map_err(|cause| format!("has a bad list: {cause}"))?;
+        match known.models().find(|name| self.models_of(lane).all(|model| model.name != *name)) {
+            Some(name) => Err(format!("has a known failure of the model `{name}`, which it does not gate")),
+            None => Ok(()),
+        }
     }
-}
 
-fn read_as_checked_in(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = fs::read(path).map_err(|error| error_in(path, error))?;
-    bytes.retain(|&byte| byte != b'\r');
-    Ok(bytes)
+    pub(super) fn models_of<'a>(&'a self, lane: &'a Lane) -> impl Iterator<Item = &'a Model> {
+        self.models.iter().filter(|model| lane.models.as_ref().is_none_or(|names| names.contains(&model.name)))
+    }
+
+    pub(super) fn parts_of<'a>(&'a self, lane: &'a Lane) -> Vec<&'a str> {
+        [CONFORM].into_iter().chain(self.models_of(lane).map(|model| model.name.as_str())).collect()
+    }
 }
 
 impl Lane {
-    pub(super) fn gates(&self, model: &Model) -> bool {
-        self.models.as_ref().is_none_or(|names| names.contains(&model.name))
+    /// Whether this is the lane of a device that is open with these options. A lane with options may have any name, and
+    /// is a simulator's when that starts as a simulator's does.
+    pub(super) fn runs(&self, device: &str, options: &Options, platform: Platform) -> bool {
+        let is_named_for_platform = match options.is_empty() {
+            true => self.name == lane_name_on(device, platform),
+            false => {
+                self.name.starts_with(&lane_name_on(device, Platform::Simulator)) == (platform == Platform::Simulator)
+            }
+        };
+        self.device == device && self.options == *options && is_named_for_platform
     }
 
-    /// A hash of the names and contents of the files under its sources. Hidden files, `target` folders and carriage
-    /// returns are left out, so that every checkout gives the same.
-    pub(super) fn sources_sha256(&self, root: &Path) -> Result<String> {
-        let mut files = Vec::new();
-        self.sources.iter().try_for_each(|source| list_files(root, source.trim_end_matches('/'), &mut files))?;
-        if files.is_empty() {
-            return Err(Error::input(format!("the sources of lane `{}` hold no file", self.name)));
-        }
-        files.sort();
-        let mut hash = Sha256::new();
-        for name in files {
-            let bytes = read_as_checked_in(&root.join(&name))?;
-            hash.update(format!("{name} {}\n", bytes.len()));
-            hash.update(bytes);
-        }
-        Ok(format!("{:x}", hash.finalize()))
+    /// The command that records it.
+    pub(super) fn command(&self) -> String {
+        let option =
+            |(key, value): (&String, &String)| format!(" --device-opt {}={}", shell_word(key), shell_word(value));
+        format!("matrix --device {}{}", shell_word(&self.device), self.options.iter().map(option).collect::<String>())
     }
-}
 
-fn list_files(root: &Path, folder: &str, files: &mut Vec<String>) -> Result<()> {
-    let path = root.join(folder);
-    for entry in fs::read_dir(&path).map_err(|error| error_in(&path, error))? {
-        let entry = entry.map_err(|error| error_in(&path, error))?;
-        let name = entry.file_name().to_string_lossy().into_owned();
-        if name.starts_with('.') || name == "target" {
-            continue;
-        }
-        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            list_files(root, &format!("{folder}/{name}"), files)?;
-        } else {
-            files.push(format!("{folder}/{name}"));
-        }
+    pub(super) fn known_case(&self, op: &str, case: &str, provider: &str) -> Option<&str> {
+        self.known_failures.as_ref()?.reason_for_case(op, case, provider)
     }
-    Ok(())
+
+    pub(super) fn known_model(&self, model: &str) -> Option<&str> {
+        self.known_failures.as_ref()?.reason_for_model(model)
+    }
 }

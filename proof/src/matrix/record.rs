@@ -1,0 +1,123 @@
+//! Runs a lane, and adds the results to its evidence.
+
+use std::fs::{self, File};
+
+use opsel_models::{EngineOptions, RopePath};
+use opsel_ops::{Context, ContextOptions, Error, ErrorKind, REFERENCE_DEVICE, Result};
+
+use super::evidence::{Evidence, ModelResult, OpResult, Status};
+use super::findings::Findings;
+use super::inputs::OPS_SHA256;
+use super::plan::{self, Lane, Model, Rope};
+use super::{EVIDENCE, Matrix, MatrixReport};
+use crate::file::error_in;
+use crate::quote::one_line;
+use crate::verdict::require_own_providers;
+use crate::{ConformOptions, Verdict, conform, gate, lane_name};
+
+impl Matrix {
+    /// Runs the lane that `options` opens here, and writes its evidence and the page.
+    ///
+    /// `only` names some of its parts, `conform` or models, to run; with none it runs all. The evidence is saved after
+    /// each part, and keeps other results from the same sources on the same platform, those of a run beside this one
+    /// included. It is an error for a file of the lane's sources to be newer than this program.
+    pub fn record(&self, options: &ContextOptions, only: &[String]) -> Result<MatrixReport> {
+        let (lane, blank) = self.identify(options)?;
+        if options.disables_any() {
+            return Err(Error::input("evidence is about every provider, so none can be disabled while it is recorded"));
+        }
+        let all = self.plan.parts_of(lane);
+        if let Some(unknown) = only.iter().find(|part| !all.contains(&part.as_str())) {
+            return Err(Error::input(format!(
+                "lane `{}` has no part `{unknown}`; it has: {}",
+                lane.name,
+                all.join(", ")
+            )));
+        }
+        self.require_current_binary(lane)?;
+        self.check_known_cases(lane)?;
+        let mut evidence = blank.clone();
+        for part in all.into_iter().filter(|part| only.is_empty() || only.iter().any(|name| name == part)) {
+            let result = self.run_part(options, part, &blank)?;
+            self.save(lane, result.clone())?;
+            evidence.fill_from(result);
+        }
+        let Findings { passed, known, unexpected, declined } = Findings::of(lane, &evidence);
+        let problems = [unexpected, declined].concat();
+        let verdict = Verdict::of(passed, problems.len());
+        Ok(MatrixReport { verdict, ran: vec![lane.name.clone()], not_run: Vec::new(), known, problems })
+    }
+
+    /// The lane that `options` opens here, and evidence for it that has no results yet.
+    fn identify(&self, options: &ContextOptions) -> Result<(&Lane, Evidence)> {
+        let context = Context::open(options)?;
+        require_own_providers(&context)?;
+        let (device, given) = (context.device_name(), options.device_options());
+        let Some(lane) = self.plan.lanes.iter().find(|lane| lane.runs(device, given, context.info().platform)) else {
+            let with = if given.is_empty() { String::new() } else { format!(" with the `options` {given:?}") };
+            let name = lane_name(&context) + if given.is_empty() { "" } else { "-…" };
+            return Err(Error::input(format!("{} has no lane `{name}` of `{device}`{with}: add it", plan::FILE)));
+        };
+        let blank = Evidence::new(lane, &context, self.sources_sha256(lane)?);
+        context.close().map(|()| (lane, blank))
+    }
+
+    pub(super) fn check_known_cases(&self, lane: &Lane) -> Result<()> {
+        let checked = lane.known_failures.iter().try_for_each(|known| known.check_cases());
+        checked.map_err(|cause| error_in(&self.root.join(plan::FILE), format!("lane `{}`: {cause}", lane.name)))
+    }
+
+    fn save(&self, lane: &Lane, mut evidence: Evidence) -> Result<()> {
+        let (folder, path) = (self.root.join(EVIDENCE), self.evidence_path(lane));
+        // Another run's results would be lost if it saved between this read and this write.
+        let locked = fs::create_dir_all(&folder).and_then(|()| File::open(&folder));
+        let _locked = locked.and_then(|it| it.lock().map(|()| it)).map_err(|error| error_in(&folder, error))?;
+        Evidence::read(&path)?.into_iter().for_each(|earlier| evidence.fill_from(earlier));
+        self.drop_other_models(lane, &mut evidence);
+        evidence.write(&path)?;
+        self.write_page()
+    }
+
+    /// `blank` with the results of one part. Each gets a context of its own, since a proof reads all of its stats.
+    pub(super) fn run_part(&self, options: &ContextOptions, part: &str, blank: &Evidence) -> Result<Evidence> {
+        tracing::info!("lane {}: {}", blank.lane, one_line(part));
+        let (context, mut evidence) = (Context::open(options)?, blank.clone());
+        if let Some(model) = self.plan.models.iter().find(|model| model.name == part) {
+            // Hashed first, a file that changes during the run makes its result stale.
+            let inputs_sha256 = Some(self.inputs_sha256(model, &blank.device, blank.info.platform)?);
+            let checkpoint_sha256 = self.checkpoint_sha256(model)?;
+            let result = ModelResult { inputs_sha256, checkpoint_sha256, ..self.gate_model(&context, model)? };
+            evidence.models.insert(part.to_owned(), result);
+        } else {
+            let report = conform(&context, &ConformOptions::default())?;
+            tracing::info!("{report}");
+            (evidence.ops, evidence.ops_sha256) = (OpResult::by_op(&report), Some(OPS_SHA256.to_owned()));
+        }
+        context.close().map(|()| evidence)
+    }
+
+    fn gate_model(&self, context: &Context, model: &Model) -> Result<ModelResult> {
+        let (checkpoint, goldens) = self.open_model(model)?;
+        let options = EngineOptions::default().rope(match model.rope {
+            Rope::Cache => RopePath::Cache,
+            Rope::Direct => RopePath::Direct,
+        });
+        if let Err(refusal) = options.check(context, checkpoint.architecture()) {
+            return Ok(ModelResult::without_gate(Status::Declined, refusal.to_string()));
+        }
+        match gate(context, &checkpoint, Some(&goldens), &options) {
+            Ok(report) if report.oracle == REFERENCE_DEVICE => Err(Error::input(format!(
+                "the goldens of `{}` are from the reference device, and so no evidence about a model",
+                model.name
+            ))),
+            Ok(report) => {
+                tracing::info!("{report}");
+                Ok(ModelResult::of(&report))
+            }
+            Err(error) if error.kind() == ErrorKind::Failed => {
+                Ok(ModelResult::without_gate(Status::Failed, error.to_string()))
+            }
+            Err(error) => Err(error),
+        }
+    }
+}

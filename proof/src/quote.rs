@@ -1,0 +1,15 @@
+//! Keeps users' text as text, in printed commands and reports.
+
+use std::ffi::OsStr;
+
+/// `text` as one word of a POSIX shell's command line, quoted where it needs to be.
+pub fn shell_word(text: impl AsRef<OsStr>) -> String {
+    let text = text.as_ref().to_string_lossy();
+    // Its one error is a NUL, which is allowed here.
+    shlex::Quoter::new().allow_nul(true).quote(&text).unwrap_or_default().into_owned()
+}
+
+/// `text` with its control characters spelled out, so that it cannot start a line of its own.
+pub(crate) fn one_line(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
