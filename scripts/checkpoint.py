@@ -1,31 +1,53 @@
-"""Reads a checkpoint the way the oracle needs it: found, hashed, and loaded in f32."""
+"""Reads a checkpoint the way the oracle needs it: found, hashed, and loaded in f32.
+
+Where a function takes a `source`, that is a folder or a GGUF file.
+"""
 
 import hashlib
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors import safe_open
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 
 
 class InputError(Exception):
     """Bad input. The message names the cause."""
 
 
+def gguf() -> ModuleType:
+    """Imported late, so that safetensors checkpoints need no `gguf` package."""
+    import gguf_checkpoint
+
+    return gguf_checkpoint
+
+
 def locate(model: str) -> Path:
-    """The folder of `model`, which is a folder or a Hugging Face id."""
-    if Path(model).is_dir():
+    """The folder or file of `model`: a path, or `owner/name[@revision][:file]` on the hub."""
+    if Path(model).exists():
         return Path(model)
+    repository, _, file = model.partition(":")
+    repository, _, revision = repository.partition("@")
+    at = {"repo_id": repository, "revision": revision or None}
     try:
-        patterns = ["*.json", "*.jinja", "model*.safetensors", "weights*.safetensors"]
-        return Path(snapshot_download(model, allow_patterns=patterns))
+        if file:
+            return Path(hf_hub_download(filename=file, **at))
+        folder = Path(snapshot_download(allow_patterns=["*.json", "*.jinja"], **at))
+        chosen = read_config(folder).get("transformers_weights")
+        usual = ["model*.safetensors", "weights*.safetensors"]
+        patterns = weight_names(folder, chosen) if chosen else usual
+        return Path(snapshot_download(allow_patterns=patterns, **at))
     except (OSError, ValueError) as error:
-        raise InputError(f"{model} is neither a folder nor a model on the hub: {error}") from error
+        raise InputError(f"{model} is neither a path nor a model on the hub: {error}") from error
 
 
 def read_json(path: Path) -> Any:
@@ -48,13 +70,32 @@ def write_compact_json(path: Path, value: Any) -> None:
     write_whole(path, (text + "\n").encode())
 
 
+def read_config(source: Path) -> Any:
+    if not source.is_file():
+        return read_json(source / "config.json")
+    try:
+        return gguf().read_config(source)
+    except (KeyError, ValueError) as error:
+        raise InputError(f"cannot read {source} as GGUF: {error!r}") from error
+
+
+def weight_names(folder: Path, name: str) -> list[str]:
+    """The files that the index `name` lists, or else that file alone."""
+    if name.endswith(".index.json"):
+        return sorted(set(read_json(folder / name)["weight_map"].values()))
+    return [name]
+
+
 def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if files := sorted(folder.glob("weights*.safetensors")):
+    """The files that `transformers` reads, or else those of early MLX."""
+    if (folder / "adapter_config.json").exists():
+        raise InputError(f"{folder} has adapter_config.json; merge the adapter or move it away")
+    if chosen := read_config(folder).get("transformers_weights"):
+        return [folder / name for name in weight_names(folder, chosen)]
+    shards = weight_names(folder, INDEX) if (folder / INDEX).exists() else []
+    if (folder / SINGLE).exists() and SINGLE not in shards:
+        return [folder / SINGLE]
+    if files := [folder / name for name in shards] or sorted(folder.glob("weights*.safetensors")):
         return files
     raise InputError(f"{folder} holds no safetensors weights")
 
@@ -67,12 +108,25 @@ def stored_tensors(folder: Path) -> Iterator[tuple[str, str, torch.Tensor]]:
         yield name, homes[name].get_slice(name).get_dtype(), homes[name].get_tensor(name)
 
 
-def weights_sha256(folder: Path) -> str:
+def stored_values(source: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each stored tensor's name and values. GGUF's blocks are widened."""
+    if source.is_file():
+        return gguf().stored_values(source)
+    return ((name, tensor) for name, _, tensor in stored_tensors(source))
+
+
+def stored_bytes(folder: Path) -> Iterator[tuple[str, str, list[int], Any]]:
+    for name, dtype, tensor in stored_tensors(folder):
+        yield name, dtype, list(tensor.shape), tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
+def weights_sha256(source: Path) -> str:
     """A hash of the tensors alone, so that sharding a checkpoint does not change it."""
     digest = hashlib.sha256()
-    for name, dtype, tensor in stored_tensors(folder):
-        digest.update(f"{name} {dtype} {'x'.join(map(str, tensor.shape))}\n".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    stored = gguf().stored_bytes(source) if source.is_file() else stored_bytes(source)
+    for name, dtype, shape, content in stored:
+        digest.update(f"{name} {dtype} {'x'.join(map(str, shape))}\n".encode())
+        digest.update(content)
     return digest.hexdigest()
 
 
@@ -80,17 +134,20 @@ def dequantise(
     packed: torch.Tensor, scales: torch.Tensor, biases: torch.Tensor, bits: int
 ) -> torch.Tensor:
     """The f32 values of an MLX affine matrix."""
-    if bits not in (2, 4, 8):
-        raise InputError(f"{bits}-bit quantisation is not supported; 2, 4 and 8 bits are")
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8)
-    levels = (packed.view(torch.uint8)[..., None] >> shifts) & ((1 << bits) - 1)
+    if bits not in (2, 3, 4, 5, 6, 8):
+        raise InputError(f"{bits}-bit quantisation is not supported; 2 to 6 and 8 bits are")
+    # Codes follow each other without gaps, so eight of them fill `bits` bytes.
+    eights = packed.view(torch.uint8).reshape(-1, bits).int()
+    eights = torch.nn.functional.pad(eights, (0, 1))
+    byte, shift = torch.arange(8) * bits // 8, (torch.arange(8) * bits % 8).int()
+    levels = ((eights[:, byte] | eights[:, byte + 1] << 8) >> shift) & ((1 << bits) - 1)
     groups = levels.reshape(*scales.shape, -1).float()
     return (groups * scales.float()[..., None] + biases.float()[..., None]).flatten(1)
 
 
 def dense_weights(folder: Path, quantization: dict[str, Any]) -> dict[str, torch.Tensor]:
     """The checkpoint's tensors in f32, with each quantised module widened."""
-    tensors = {name: tensor for name, _, tensor in stored_tensors(folder)}
+    tensors = {name.replace("_orig_mod.", ""): tensor for name, tensor in stored_values(folder)}
     for module in [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]:
         override = quantization.get(module)
         scheme = override if isinstance(override, dict) else quantization
@@ -106,6 +163,12 @@ def build_model(
     config: dict[str, Any], weights: dict[str, torch.Tensor], dtype: torch.dtype = torch.float32
 ) -> Any:
     """The `transformers` model of `config` over dense `weights`, with eager attention."""
+    return from_pretrained(config, dtype, None, state_dict=dict(weights))
+
+
+def from_pretrained(
+    config: dict[str, Any], dtype: torch.dtype, folder: Path | None, **weights: Any
+) -> Any:
     transformers.logging.disable_progress_bar()
     fields = {key: value for key, value in config.items() if not key.startswith("quantization")}
     if "model_type" not in fields:
@@ -113,12 +176,12 @@ def build_model(
     parsed = transformers.AutoConfig.for_model(**json.loads(json.dumps(fields)))
     family: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(parsed)]
     model, report = family.from_pretrained(
-        None,
+        folder,
         config=parsed,
-        state_dict=dict(weights),
         dtype=dtype,
         attn_implementation="eager",
         output_loading_info=True,
+        **weights,
     )
     # `transformers` fills a missing tensor with random values, which would make wrong goldens.
     if report["missing_keys"]:
@@ -126,13 +189,17 @@ def build_model(
     return model.eval()
 
 
-def load_model(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
-    config = read_json(folder / "config.json")
-    return build_model(config, dense_weights(folder, config.get("quantization") or {}), dtype)
+def load_model(source: Path, dtype: torch.dtype = torch.float32) -> Any:
+    config = read_config(source)
+    if source.is_file():
+        return from_pretrained(config, dtype, source.parent, gguf_file=source.name)
+    return build_model(config, dense_weights(source, config.get("quantization") or {}), dtype)
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(source: Path) -> Any:
     """The checkpoint's tokenizer, or `None` when it has none."""
-    if not (folder / "tokenizer.json").exists():
+    if source.is_file():
+        return gguf().load_tokenizer(source)
+    if not (source / "tokenizer.json").exists():
         return None
-    return transformers.AutoTokenizer.from_pretrained(folder)
+    return transformers.AutoTokenizer.from_pretrained(source)

@@ -68,16 +68,16 @@ def provenance_of(name: str, folder: Path) -> dict[str, Any]:
         "oracle": "transformers",
         "oracle_version": transformers.__version__,
         "dtype": "float32",
-        "model": folder.resolve().name if Path(name).is_dir() else name,
+        "model": folder.resolve().name if Path(name).exists() else name,
         "weights_sha256": checkpoint.weights_sha256(folder),
-        "config": checkpoint.read_json(folder / "config.json"),
+        "config": checkpoint.read_config(folder),
     }
 
 
 def write_activations(
     model: Any, folder: Path, provenance: dict[str, Any], prompts: list[list[int]], out: Path
 ) -> None:
-    stored = ((name, tensor) for name, _, tensor in checkpoint.stored_tensors(folder))
+    stored = checkpoint.stored_values(folder)
     content = activations.record(model, max(prompts, key=len), stored)
     header = {"version": activations.FORMAT_VERSION, "provenance": provenance}
     checkpoint.write_compact_json(out / "activations.json", header | content)
@@ -115,7 +115,7 @@ def read_prompts(goldens_path: Path, folder: Path) -> list[list[int]]:
         provenance = goldens["provenance"]
         if provenance["weights_sha256"] != checkpoint.weights_sha256(folder):
             raise InputError(f"{goldens_path} was made from other weights than those in {folder}")
-        if provenance["config"] != checkpoint.read_json(folder / "config.json"):
+        if provenance["config"] != checkpoint.read_config(folder):
             raise InputError(f"{goldens_path} was made with another config than that in {folder}")
         return [prompt["prompt_ids"] for prompt in goldens["prompts"]]
     except (KeyError, TypeError) as error:
@@ -170,7 +170,7 @@ def main() -> int:
     for command in (pair, add):
         command.add_argument("--goldens", type=Path, required=True, metavar="DIR")
     for command in (goldens, pair, add):
-        command.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face id")
+        command.add_argument("model", metavar="MODEL", help="a folder, a GGUF file or a hub id")
     args = parser.parse_args()
     try:
         if args.command == "pair":

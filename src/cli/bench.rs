@@ -18,7 +18,7 @@ const MAX_PROMPT_TOKENS: u64 = 1 << 24;
 
 #[derive(Args)]
 pub(super) struct BenchArgs {
-    /// A folder, or a Hugging Face id
+    /// A folder, a GGUF file, or a Hugging Face id
     model: PathBuf,
     /// Time one prompt of N tokens; 0 skips it
     #[arg(long, value_name = "N", default_value_t = 512)]

@@ -13,7 +13,7 @@ use super::{DeviceFlags, Exit, Failure, Output, embedded, output};
 
 #[derive(Args)]
 pub(super) struct GateArgs {
-    /// A folder, or a Hugging Face id [default: the embedded tiny Mistral, with its goldens]
+    /// A folder, a GGUF file, or a Hugging Face id [default: the embedded tiny Mistral, with its goldens]
     model: Option<PathBuf>,
     /// The folder of the oracle's goldens; without it the oracle is the reference device
     #[arg(long, value_name = "DIR")]

@@ -16,7 +16,7 @@ use super::{DeviceFlags, Exit, Failure, Output};
 
 #[derive(Args)]
 pub(super) struct RunArgs {
-    /// A folder, or a Hugging Face id
+    /// A folder, a GGUF file, or a Hugging Face id
     model: PathBuf,
     #[command(flatten)]
     prompts: Prompts,

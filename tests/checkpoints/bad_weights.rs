@@ -81,6 +81,13 @@ fn a_saved_error_page_is_refused() {
 }
 
 #[test]
+fn an_adapter_is_refused_with_or_without_its_base_model() {
+    for form in [Form::of("llama"), Form::empty()] {
+        form.write("adapter_config.json", r#"{"peft_type": "LORA"}"#).assert_refused(&["adapter_config.json", "LoRA"]);
+    }
+}
+
+#[test]
 fn other_formats_are_refused_by_name() {
     for file in ["pytorch_model.bin", "tiny.Q4_0.gguf"] {
         Form::of("mistral").rename(WEIGHTS, file).assert_refused(&[file, "safetensors"]);

@@ -65,6 +65,13 @@ impl Run {
     }
 
     #[track_caller]
+    pub fn warnings(mut self) -> String {
+        let output = self.0.output().unwrap();
+        assert!(output.status.success(), "{}", output.status);
+        String::from_utf8(output.stderr).unwrap()
+    }
+
+    #[track_caller]
     pub fn outputs(self) -> Vec<Output> {
         #[derive(Deserialize)]
         struct Document {

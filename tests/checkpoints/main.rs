@@ -6,11 +6,13 @@
 mod command;
 mod expected;
 mod form;
+mod gguf_file;
 
 mod bad_config;
 mod bad_usage;
 mod bad_weights;
 mod config;
+mod gguf;
 mod limits;
 mod quantised;
 mod rope;

@@ -99,6 +99,45 @@ fn eight_bits_and_groups_of_32_load() {
     }
 }
 
+/// Stores the top `bits` bits of each level, or all four moved up by turns, with scales to match.
+fn with_width(bits: usize) -> Form {
+    let form = fixture().edit_tensors(|tensors| {
+        for module in modules(tensors) {
+            let [mut weight, scales, biases] = take(tensors, &module);
+            let up = |group: usize| if bits < 4 { bits as i32 - 4 } else { (group % (bits - 3)) as i32 };
+            let code = |(at, level): (usize, u8)| (f32::from(level) * 2f32.powi(up(at / 64))) as u8;
+            let stream: Vec<u8> = levels(&weight)
+                .enumerate()
+                .map(code)
+                .flat_map(|code| (0..bits).map(move |bit| code >> bit & 1))
+                .collect();
+            weight.bytes =
+                stream.chunks(8).map(|bits| bits.iter().rev().fold(0, |byte, bit| byte << 1 | bit)).collect();
+            weight.shape[1] = weight.shape[1] * bits / 4;
+            let values = scales.values().into_iter().enumerate().map(|(group, scale)| scale / 2f32.powi(up(group)));
+            store(tensors, &module, [weight, Tensor::new("BF16", &scales.shape, values), biases]);
+        }
+    });
+    with_scheme(form, json!({"group_size": 64, "bits": bits}))
+}
+
+#[test]
+fn five_and_six_bits_load() {
+    [5, 6].into_iter().for_each(|bits| assert_gives(&with_width(bits), "mistral-4bit"));
+}
+
+#[test]
+fn two_and_three_bits_equal_four_with_the_low_bits_cleared() {
+    for (bits, mask) in [(2, 0xcc), (3, 0xee)] {
+        let cleared = fixture().edit_tensors(|tensors| {
+            let codes = tensors.values_mut().filter(|tensor| tensor.dtype == "U32");
+            codes.flat_map(|tensor| &mut tensor.bytes).for_each(|byte| *byte &= mask);
+        });
+        let logprobs = |form: Form| form.run().args(&["--strict"]).prompt_ids(&[1, 5, 9]).steps(3).output().logprobs;
+        assert_eq!(logprobs(with_width(bits)), logprobs(cleared));
+    }
+}
+
 #[test]
 fn a_module_may_have_a_scheme_of_its_own() {
     for module in [DOWN, "model.layers.0.self_attn.k_proj", "model.embed_tokens", "lm_head"] {
@@ -128,7 +167,7 @@ fn a_quantised_embedding_serves_as_the_tied_head() {
 
 #[test]
 fn other_schemes_are_refused() {
-    with_scheme(fixture(), json!({"group_size": 64, "bits": 3})).assert_refused(&[CONFIG, "bits"]);
+    with_scheme(fixture(), json!({"group_size": 64, "bits": 7})).assert_refused(&[CONFIG, "bits"]);
     with_scheme(fixture(), json!({"group_size": 0, "bits": 4})).assert_refused(&[CONFIG, "group_size"]);
     with_scheme(fixture(), json!({"group_size": 32, "bits": 4, "mode": "mxfp4"})).assert_refused(&[CONFIG, "mxfp4"]);
     let gptq = json!({"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128}});

@@ -33,6 +33,60 @@ fn other_weights_beside_a_single_file_are_not_read() {
     form.write("pytorch_model.bin", "PK").assert_gives("mistral");
 }
 
+/// Both sets are whole, and the shards hold another model.
+fn with_other_shards() -> Form {
+    let negated = Tensor::new("BF16", &[128], iter::repeat(-1.0));
+    let other = Form::of("mistral").put("model.norm.weight", negated).shard(SHARDS);
+    other.write(WEIGHTS, Form::of("mistral").read(WEIGHTS))
+}
+
+#[test]
+fn a_single_file_wins_over_an_index_with_a_warning_when_both_are_whole() {
+    let warnings = |form: &Form| form.run().prompt_ids(&[1]).steps(1).warnings();
+    let form = with_other_shards();
+    form.assert_gives("mistral");
+    assert!(warnings(&form).contains(INDEX));
+
+    let stale = form.delete(SHARDS[0]);
+    stale.assert_gives("mistral");
+    assert!(!warnings(&stale).contains(INDEX));
+    stale.write(INDEX, "{").assert_gives("mistral");
+}
+
+#[test]
+fn an_index_may_count_the_single_file_among_its_shards() {
+    Form::of("mistral").shard([WEIGHTS, "extra.safetensors"]).assert_gives("mistral");
+}
+
+#[test]
+fn transformers_weights_names_the_file_or_the_index_to_read() {
+    let choosing = |form: Form, name: &str| form.set(json!({"transformers_weights": name})).write(WEIGHTS, "stale");
+    let (file, index) = ("tuned.safetensors", "tuned.safetensors.index.json");
+    choosing(Form::of("mistral").rename(WEIGHTS, file), file).assert_gives("mistral");
+    choosing(Form::of("mistral").shard(SHARDS).rename(INDEX, index), index).assert_gives("mistral");
+    for wrong in [file, "../tuned.safetensors", "tuned.bin"] {
+        choosing(Form::of("mistral"), wrong).assert_refused(&["transformers_weights", wrong]);
+    }
+}
+
+#[test]
+fn names_may_lack_the_model_prefix_or_carry_that_of_torch_compile() {
+    let renames: [fn(&str) -> String; 4] = [
+        |name| name.replace("model.", ""),
+        |name| format!("_orig_mod.{name}"),
+        |name| name.replace(".mlp.", "._orig_mod.mlp."),
+        |name| name.replace("model.", "_orig_mod."),
+    ];
+    for (fixture, rename) in ["llama", "mistral"].into_iter().flat_map(|fixture| renames.map(|it| (fixture, it))) {
+        let form = Form::of(fixture).edit_tensors(|tensors| {
+            *tensors = tensors.iter().map(|(name, tensor)| (rename(name), tensor.clone())).collect();
+        });
+        form.assert_gives(fixture);
+        let stray = rename("model.layers.0.mlp.stray.weight");
+        form.put(&stray, Tensor::new("F32", &[1], [0.0])).assert_refused(&[&stray]);
+    }
+}
+
 #[test]
 fn early_mlx_files_load_without_an_index() {
     Form::of("mistral").rename(WEIGHTS, "weights.00.safetensors").assert_gives("mistral");

@@ -26,6 +26,15 @@ fn every_fixture_passes_on_both_rope_paths() {
 }
 
 #[test]
+fn every_gguf_type_passes_packed_on_the_cpu_and_exactly_on_the_reference() {
+    for (device, precision) in [("cpu", "reduced"), ("reference", "full")] {
+        let line = format!("gate fixtures/tiny-llama.gguf --goldens goldens/tiny-llama-gguf --device {device} --json");
+        let report = opsel(&line).exits(0).json();
+        assert_eq!((&report["verdict"], &report["precision"]), (&json!("pass"), &json!(precision)));
+    }
+}
+
+#[test]
 fn the_counts_of_32_layers_are_exact() {
     let report = opsel("gate fixtures/tiny-mistral-32-layers --goldens goldens/tiny-mistral-32-layers --json");
     let report = report.exits(0).json();

@@ -39,6 +39,15 @@ fn diff_checks_the_providers_inside_a_model() {
 }
 
 #[test]
+fn it_runs_a_gguf_file_though_it_has_never_heard_of_one() {
+    let model = ["gate", "../../fixtures/tiny-llama.gguf", "--goldens", "../../goldens/tiny-llama-gguf"];
+    let (_, report) = toy(&model);
+    assert!(report.contains("prompts passed: 16 of 16"), "{report}");
+    let (code, report) = toy(&["diff", model[1]]);
+    assert!(code == Some(0) && report.contains("PASS: 228 calls on the device"), "{report}");
+}
+
+#[test]
 fn the_device_takes_at_most_60_lines() {
     assert!(include_str!("../src/device.rs").lines().count() <= 60);
 }

@@ -1,7 +1,9 @@
 //! A model's files, checked and ready to load on any device.
 
+mod gguf;
 mod locate;
 mod quantization;
+mod safetensors;
 mod shards;
 mod tensors;
 mod weights;
@@ -9,13 +11,14 @@ mod weights;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use opsel_ops::{Context, ContextOptions, Error, REFERENCE_DEVICE, Result};
 
 use crate::architecture::{Registration, Resolved};
 use crate::files::{Config, Files};
 use crate::{Architecture, ChatTemplate, Loader, ModelSpec, RopePath, Tokenizer};
+use gguf::Gguf;
 use locate::locate;
 use quantization::Quantization;
 use shards::Shards;
@@ -26,7 +29,7 @@ const GENERATION_CONFIG: &str = "generation_config.json";
 
 /// A model's config, weights and tokenizer. The weights are mapped, not read, so opening one is quick at any size.
 pub struct Checkpoint {
-    files: Files,
+    source: Source,
     config: Config,
     name: &'static str,
     resolved: Resolved,
@@ -35,42 +38,60 @@ pub struct Checkpoint {
     stop_tokens: Vec<u32>,
     all_stop_tokens: OnceLock<Vec<u32>>,
     weights: Weights,
-    tokenizer: OnceLock<Result<Option<Tokenizer>, String>>,
+    tokenizer: OnceLock<Result<Option<Tokenizer>, Arc<Error>>>,
+}
+
+/// Where the tokenizer and the chat template are.
+enum Source {
+    Files(Files),
+    Gguf(Gguf),
 }
 
 impl Checkpoint {
-    /// Opens a folder, or else a Hugging Face id, which is downloaded to the standard cache unless it is there.
+    /// Opens a folder or a GGUF file, or else a Hugging Face id, which is downloaded to the standard cache unless it
+    /// is there.
     ///
     /// The config and every tensor's name, type and shape are checked here. The weight files must not be rewritten in
     /// place while the checkpoint or an engine made from it lives.
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
         let path = locate(model.as_ref())?;
-        if !path.is_dir() {
-            let shown = path.display();
-            return Err(Error::input(format!(
-                "{shown}: is a file; expected a folder with {CONFIG} and safetensors weights"
-            )));
+        if path.is_dir() {
+            return Self::from_folder(Files::Folder(path));
         }
-        Self::new(Files::Folder(path))
+        let (gguf, config, tensors) = Gguf::open(&path)?;
+        let (resolved, weights) = (resolve(&config)?, Weights::new(gguf.label.clone(), "its metadata", tensors, None));
+        Self::new(Source::Gguf(gguf), config, resolved, weights)
     }
 
     /// Opens files that are in memory, each given as its name and its bytes.
     pub fn from_files<'a>(files: impl IntoIterator<Item = (&'a str, &'static [u8])>) -> Result<Self> {
-        Self::new(Files::Memory(files.into_iter().map(|(name, bytes)| (name.to_owned(), bytes)).collect()))
+        Self::from_folder(Files::Memory(files.into_iter().map(|(name, bytes)| (name.to_owned(), bytes)).collect()))
     }
 
-    fn new(files: Files) -> Result<Self> {
+    fn from_folder(files: Files) -> Result<Self> {
         let config = read_config(&files)?;
-        let (name, resolved) = resolve(&config)?;
+        let (resolved, quantization) = (resolve(&config)?, Quantization::parse(&config)?);
+        let weights = Weights::new(files.origin(), CONFIG, safetensors::open(&files, &config)?, quantization);
+        Self::new(Source::Files(files), config, resolved, weights)
+    }
+
+    fn new(
+        source: Source,
+        config: Config,
+        (name, resolved): (&'static str, Resolved),
+        weights: Weights,
+    ) -> Result<Self> {
         let spec = resolved.architecture.spec();
         spec.check(name)?;
-        let mut stop_tokens = Vec::new();
-        for source in [&config].into_iter().chain(&files.json(GENERATION_CONFIG)?) {
-            stop_tokens.extend(source.token_ids("eos_token_id")?);
+        let mut stop_tokens = config.token_ids("eos_token_id")?;
+        if let Source::Files(files) = &source
+            && let Some(generation) = files.json(GENERATION_CONFIG)?
+        {
+            stop_tokens.extend(generation.token_ids("eos_token_id")?);
         }
-        let weights = Weights::open(&files, Quantization::parse(&config)?)?;
         let (all_stop_tokens, tokenizer) = Default::default();
-        let checkpoint = Self { files, config, name, resolved, spec, stop_tokens, all_stop_tokens, weights, tokenizer };
+        let checkpoint =
+            Self { source, config, name, resolved, spec, stop_tokens, all_stop_tokens, weights, tokenizer };
         checkpoint.check_tensors()?;
         Ok(checkpoint)
     }
@@ -103,7 +124,7 @@ impl Checkpoint {
         self.spec.max_positions
     }
 
-    /// The `config.json` as it is written.
+    /// The `config.json` as it is written, or the one that a GGUF file's metadata means.
     pub fn config(&self) -> &Config {
         &self.config
     }
@@ -116,15 +137,24 @@ impl Checkpoint {
         })
     }
 
-    /// The tokenizer, or `None` without a `tokenizer.json`. The first call parses it.
+    /// The tokenizer, or `None` if the checkpoint has none. The first call parses it.
     pub fn tokenizer(&self) -> Result<Option<&Tokenizer>> {
-        let parsed = self.tokenizer.get_or_init(|| Tokenizer::load(&self.files).map_err(|error| error.to_string()));
-        parsed.as_ref().map(Option::as_ref).map_err(Error::input)
+        let parsed = self.tokenizer.get_or_init(|| {
+            match &self.source {
+                Source::Files(files) => Tokenizer::load(files),
+                Source::Gguf(gguf) => gguf.tokenizer(),
+            }
+            .map_err(Arc::new)
+        });
+        parsed.as_ref().map(Option::as_ref).map_err(|error| Error::input(error.to_string()))
     }
 
     /// The chat template. It is an error to have none.
     pub fn chat_template(&self) -> Result<ChatTemplate> {
-        ChatTemplate::load(&self.files)
+        match &self.source {
+            Source::Files(files) => ChatTemplate::load(files),
+            Source::Gguf(gguf) => gguf.chat_template(),
+        }
     }
 
     /// The bytes that the stored tensors take.
@@ -135,7 +165,7 @@ impl Checkpoint {
     /// A hash of the weights that does not depend on how they are split into files.
     ///
     /// It is the SHA-256, in lowercase hex, of all stored tensors in bytewise order of their names: for each the line
-    /// `NAME DTYPE DIMxDIM\n`, with the type as safetensors spells it, and then its bytes.
+    /// `NAME DTYPE DIMxDIM\n`, with the type as safetensors or ggml spells it, and then its bytes.
     pub fn weights_sha256(&self) -> String {
         self.weights.tensors().sha256()
     }
@@ -158,14 +188,14 @@ impl Checkpoint {
 
 impl fmt::Debug for Checkpoint {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} in {}", self.name, self.files.origin())
+        write!(formatter, "{} in {}", self.name, self.weights.origin())
     }
 }
 
 fn read_config(files: &Files) -> Result<Config> {
     files.json(CONFIG)?.ok_or_else(|| {
         // A folder with only a GGUF file has no config either, and that is the more useful thing to say.
-        let weights = files.names().and_then(|names| Shards::find(files, &names));
+        let weights = files.names().and_then(|names| Shards::find(files, &names, None));
         let also = weights.err().map(|error| format!("; {error}")).unwrap_or_default();
         Error::input(format!("{} is missing{also}", files.label(CONFIG)))
     })

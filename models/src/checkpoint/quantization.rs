@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use opsel_ops::Result;
+use opsel_ops::{Bytes, HostTensor, Result, Shape};
 use serde_json::Value;
 
 use super::Config;
@@ -63,7 +63,29 @@ fn packing(section: &Config, default: Option<Packing>) -> Result<Packing> {
         None => Err(section.missing(key)),
     };
     Ok(Packing {
-        bits: field("bits", default.map(|default| default.bits), &[4, 8])?,
+        bits: field("bits", default.map(|default| default.bits), &[2, 3, 4, 5, 6, 8])?,
         group_size: field("group_size", default.map(|default| default.group_size), &[32, 64, 128])?,
     })
+}
+
+/// The same codes in 4 or 8 bits, which are the widths that devices know. MLX packs any width without gaps, from the
+/// lowest bit up, so eight codes take `bits` bytes.
+pub(super) fn widen(codes: HostTensor, bits: usize) -> Result<(HostTensor, usize)> {
+    let wide = bits.next_power_of_two().max(4);
+    if wide == bits {
+        return Ok((codes, bits));
+    }
+    let (shape, narrow) = (Shape::new(codes.shape().rows(), codes.shape().cols() / bits * wide), codes.bytes().clone());
+    let bytes = Bytes::deferred(narrow.len() / bits * wide, move || {
+        let mut bytes = Vec::<u8>::with_capacity(narrow.len() / bits * wide);
+        for eight in narrow.chunks(bits) {
+            let eight = eight.iter().rev().fold(0, |all, &byte| all << 8 | u64::from(byte));
+            let spread =
+                (0..8).fold(0, |all, code| all | (eight >> (code * bits) & ((1 << bits) - 1)) << (code * wide));
+            bytes.extend_from_slice(&u64::to_le_bytes(spread)[..wide]);
+        }
+        narrow.release();
+        bytes
+    });
+    Ok((HostTensor::new(shape, codes.dtype(), bytes)?, wide))
 }

@@ -5,35 +5,66 @@ use std::path::{Component, Path};
 
 use opsel_ops::{Error, Result};
 
-use super::Files;
+use crate::files::{Config, Files};
 
-pub(crate) const INDEX: &str = "model.safetensors.index.json";
+const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";
+const ADAPTER: &str = "adapter_config.json";
+const CHOICE: &str = "transformers_weights";
+const FOLDER: &str = "the folder's listing";
 
 #[derive(Debug)]
 pub(crate) struct Shards {
     pub files: BTreeSet<String>,
     /// The file of each tensor, where an index says so.
     pub index: BTreeMap<String, String>,
+    /// What chose the files, for messages.
+    pub named_by: String,
 }
 
 impl Shards {
-    /// Chooses among `names`, the checkpoint's file names. Only the index, if it is among them, is read from `files`.
-    pub fn find(files: &Files, names: &[String]) -> Result<Self> {
-        if names.iter().any(|name| name == INDEX) {
-            return Self::from_index(files);
+    /// The index that [`Shards::find`] would read.
+    pub fn index_among(names: &[String], config: Option<&Config>) -> Result<Option<String>> {
+        Ok(match config.map(chosen).transpose()?.flatten() {
+            Some(name) => name.ends_with(".json").then_some(name),
+            None => names.iter().find(|&name| name == INDEX).cloned(),
+        })
+    }
+
+    /// Chooses among `names`, the checkpoint's file names, as `transformers` does. Only an index is read from `files`.
+    pub fn find(files: &Files, names: &[String], config: Option<&Config>) -> Result<Self> {
+        refuse_adapter(&files.origin(), names)?;
+        let unindexed = |files, named_by: &str| Self { files, index: BTreeMap::new(), named_by: named_by.to_owned() };
+        let indexed = Self::index_among(names, config)?.map(|index| Self::from_index(files, &index));
+        if let Some(name) = config.map(chosen).transpose()?.flatten() {
+            return indexed.unwrap_or_else(|| Ok(unindexed([name].into(), &format!("`{CHOICE}`"))));
+        }
+        match indexed {
+            // The single file is then one shard among others, and not a second set.
+            Some(Ok(shards)) if shards.files.contains(SINGLE) && shards.files.len() > 1 => return Ok(shards),
+            Some(shards) if !names.iter().any(|name| name == SINGLE) => return shards,
+            _ => {}
         }
         let layouts: [fn(&str) -> bool; 3] = [|name| name == SINGLE, is_early_mlx, is_numbered_shard];
         layouts
             .iter()
             .map(|layout| names.iter().filter(|name| layout(name)).cloned().collect::<BTreeSet<_>>())
             .find(|found| !found.is_empty())
-            .map(|files| Self { files, index: BTreeMap::new() })
+            .map(|found| unindexed(found, FOLDER))
             .ok_or_else(|| no_weights(files, names))
     }
 
-    fn from_index(files: &Files) -> Result<Self> {
-        let json = files.json(INDEX)?.ok_or_else(|| Error::input(format!("{} is missing", files.label(INDEX))))?;
+    /// Saving twice into one folder can leave two whole sets, and nothing says which is the newer.
+    pub fn warn_of_other_set(&self, files: &Files) {
+        let is_whole = |other: Self| other.files.iter().all(|file| file != SINGLE && files.contains(file));
+        if self.named_by == FOLDER && Self::from_index(files, INDEX).is_ok_and(is_whole) {
+            let origin = files.origin();
+            tracing::warn!("{origin}: {SINGLE} is read, not the shards that {INDEX} names; delete the older set");
+        }
+    }
+
+    fn from_index(files: &Files, name: &str) -> Result<Self> {
+        let json = files.json(name)?.ok_or_else(|| Error::input(format!("{} is missing", files.label(name))))?;
         let index: BTreeMap<String, String> = json.get("weight_map")?.ok_or_else(|| json.missing("weight_map"))?;
         if let Some((tensor, file)) = index.iter().find(|(_, file)| !stays_inside(file)) {
             return Err(json.error("weight_map", format!("puts {tensor} in {file:?}, outside the model's folder")));
@@ -41,7 +72,31 @@ impl Shards {
         if index.is_empty() {
             return Err(json.error("weight_map", "is empty"));
         }
-        Ok(Self { files: index.values().cloned().collect(), index })
+        Ok(Self { files: index.values().cloned().collect(), index, named_by: name.to_owned() })
+    }
+}
+
+/// `transformers` would apply the adapter, so the weights beside it are not the model.
+pub(super) fn refuse_adapter(origin: &str, names: &[String]) -> Result<()> {
+    if names.iter().any(|name| name == ADAPTER) {
+        return Err(Error::input(format!(
+            "{origin}: has {ADAPTER}, but LoRA and other PEFT adapters are not applied; merge it with PEFT's \
+             `merge_and_unload` and save the result to a new folder, or move the adapter away to run the base model"
+        )));
+    }
+    Ok(())
+}
+
+/// The weight file or the index that the config names.
+fn chosen(config: &Config) -> Result<Option<String>> {
+    match config.get::<String>(CHOICE)? {
+        Some(name) if !name.ends_with(".safetensors") && !name.ends_with(".safetensors.index.json") => {
+            Err(config.error(CHOICE, format!("is {name:?}; expected a .safetensors file or its .index.json")))
+        }
+        Some(name) if !stays_inside(&name) => {
+            Err(config.error(CHOICE, format!("is {name:?}, outside the model's folder")))
+        }
+        name => Ok(name),
     }
 }
 
@@ -71,7 +126,7 @@ fn is_numbered_shard(name: &str) -> bool {
 fn no_weights(files: &Files, names: &[String]) -> Error {
     let advice = [
         (".safetensors", "its name is not one that `transformers` or MLX writes"),
-        (".gguf", "GGUF is not read; use the model's safetensors release"),
+        (".gguf", "a GGUF file runs only when it is itself named as the model"),
         (".bin", "PyTorch pickles are not read; convert it to safetensors"),
         (".pth", "PyTorch pickles are not read; convert it to safetensors"),
         (".npz", "NumPy archives are not read; convert it to safetensors"),

@@ -1,70 +1,83 @@
-//! The stored tensors of a checkpoint: safetensors headers, checked against their files.
+//! The stored tensors of a checkpoint, whatever its files are.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
-use opsel_ops::{Bytes, Error, Result};
+use opsel_ops::{Bytes, Error, GgmlType, Result};
 use safetensors::Dtype;
-use safetensors::tensor::TensorInfo;
-use serde::de::{Deserialize, Deserializer, Error as _, IgnoredAny, MapAccess, Visitor};
 use sha2::{Digest, Sha256};
-
-use super::Files;
-use super::shards::{INDEX, Shards};
-use crate::files::MAX_JSON_BYTES;
 
 /// Hashing drops its pages this often, so that it does not leave the whole file resident.
 const SCAN_BYTES: usize = 4 << 20;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Element {
+    Plain(Dtype),
+    Ggml(GgmlType),
+}
+
+impl fmt::Display for Element {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Plain(dtype) => dtype.fmt(formatter),
+            Self::Ggml(kind) => kind.fmt(formatter),
+        }
+    }
+}
+
 pub(crate) struct StoredTensor {
-    pub dtype: Dtype,
+    pub element: Element,
     pub shape: Vec<usize>,
     /// At any alignment.
     pub bytes: Bytes,
+    /// The size of a head, where the rows of its two halves are stored in turn, as llama.cpp's RoPE wants them.
+    pub interleaved_heads: Option<usize>,
 }
 
-pub(crate) struct Tensors(BTreeMap<String, StoredTensor>);
+pub(crate) struct Tensors {
+    stored: BTreeMap<String, StoredTensor>,
+    /// The stored name for each other name that a tensor goes by.
+    aliases: BTreeMap<String, String>,
+}
 
 impl Tensors {
-    pub fn open(files: &Files) -> Result<Self> {
-        let shards = Shards::find(files, &files.names()?)?;
-        let mut tensors = BTreeMap::new();
-        for file in &shards.files {
-            let label = files.label(file);
-            if !files.contains(file) {
-                return Err(Error::input(format!("{label}: this shard is missing, though {INDEX} names it")));
-            }
-            let stored = parse(&files.map(file)?).map_err(|problem| Error::input(format!("{label}: {problem}")))?;
-            for (name, tensor) in stored {
-                if shards.index.get(&name).is_some_and(|home| home != file) {
-                    continue;
-                }
-                if tensors.contains_key(&name) {
-                    return Err(Error::input(format!("{label}: tensor {name} is stored twice")));
-                }
-                tensors.insert(name, tensor);
+    /// `alias` gives the name under which a model asks for a stored tensor, where that is another.
+    pub fn new(
+        origin: &str,
+        stored: BTreeMap<String, StoredTensor>,
+        alias: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self> {
+        let mut aliases = BTreeMap::new();
+        for (name, alias) in stored.keys().filter_map(|name| Some((name, alias(name)?))) {
+            if let Some(other) = aliases.insert(alias.clone(), name.clone()) {
+                return Err(Error::input(format!("{origin}: tensor {alias} is stored twice, as {other} and {name}")));
             }
         }
-        if let Some((name, file)) = shards.index.iter().find(|(name, _)| !tensors.contains_key(*name)) {
-            let label = files.label(file);
-            return Err(Error::input(format!("{label}: tensor {name} is missing, though {INDEX} puts it here")));
-        }
-        Ok(Self(tensors))
+        Ok(Self { stored, aliases })
+    }
+
+    /// The stored name of the tensor that a model calls `name`, and the tensor. A decoder that was saved without its
+    /// head has no `model.` in its names.
+    pub fn find(&self, name: &str) -> Option<(&str, &StoredTensor)> {
+        let find =
+            |name| self.stored.get_key_value(name).or_else(|| self.stored.get_key_value(self.aliases.get(name)?));
+        find(name).or_else(|| find(name.strip_prefix("model.")?)).map(|(name, tensor)| (name.as_str(), tensor))
     }
 
     pub fn get(&self, name: &str) -> Option<&StoredTensor> {
-        self.0.get(name)
+        self.find(name).map(|(_, tensor)| tensor)
     }
 
+    /// As they are stored.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str)
+        self.stored.keys().map(String::as_str)
     }
 
     pub fn sha256(&self) -> String {
         let mut hash = Sha256::new();
-        for (name, tensor) in &self.0 {
+        for (name, tensor) in &self.stored {
             let dims: Vec<String> = tensor.shape.iter().map(usize::to_string).collect();
-            hash.update(format!("{name} {} {}\n", tensor.dtype, dims.join("x")));
+            hash.update(format!("{name} {} {}\n", tensor.element, dims.join("x")));
             for piece in tensor.bytes.chunks(SCAN_BYTES) {
                 hash.update(piece);
                 tensor.bytes.release();
@@ -74,71 +87,6 @@ impl Tensors {
     }
 
     pub fn size_in_bytes(&self) -> u64 {
-        self.0.values().map(|tensor| tensor.bytes.len() as u64).sum()
-    }
-}
-
-/// Splits one safetensors file into its tensors. The library's own reader is not used because its errors name neither
-/// the tensor nor the sizes.
-fn parse(file: &Bytes) -> Result<Vec<(String, StoredTensor)>, String> {
-    let Some((length, rest)) = file.split_first_chunk::<8>() else {
-        return Err(format!("the file is cut off: {} bytes cannot hold a safetensors header", file.len()));
-    };
-    let length = u64::from_le_bytes(*length);
-    if length > MAX_JSON_BYTES {
-        return Err(format!("the header claims {length} bytes, over the limit of 100 MB; is this a safetensors file?"));
-    }
-    let Some((header, data)) = rest.split_at_checked(length as usize) else {
-        return Err(format!("the file is cut off: its header takes {length} bytes, but only {} follow", rest.len()));
-    };
-    let Header(mut entries) =
-        serde_json::from_slice(header).map_err(|error| format!("the safetensors header is not valid: {error}"))?;
-    entries.sort_by_key(|(_, info)| info.data_offsets);
-
-    let data_start = 8 + header.len();
-    let mut previous_end = 0;
-    let split = |(name, TensorInfo { dtype, shape, data_offsets: (start, end) })| {
-        let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &dim| bits.checked_mul(dim));
-        if bits.is_none() || end.checked_sub(start).and_then(|bytes| bytes.checked_mul(8)) != bits {
-            return Err(format!("tensor {name}: bytes {start}..{end} do not fit its shape {shape:?} of {dtype}"));
-        }
-        let Ok(bytes) = file.slice(data_start.saturating_add(start)..data_start.saturating_add(end)) else {
-            return Err(format!("the file is cut off: tensor {name} ends at data byte {end} of {}", data.len()));
-        };
-        if start < previous_end {
-            return Err(format!("tensor {name} overlaps the tensor before it"));
-        }
-        previous_end = end;
-        Ok((name, StoredTensor { dtype, shape, bytes }))
-    };
-    entries.into_iter().map(split).collect()
-}
-
-/// A header's entries, without the free-form `__metadata__`.
-struct Header(Vec<(String, TensorInfo)>);
-
-impl<'de> Deserialize<'de> for Header {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Header(Vec::new()))
-    }
-}
-
-impl<'de> Visitor<'de> for Header {
-    type Value = Self;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("an object of tensors")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(name) = map.next_key::<String>()? {
-            if name == "__metadata__" {
-                map.next_value::<IgnoredAny>()?;
-            } else {
-                let info = map.next_value().map_err(|error| A::Error::custom(format!("tensor {name}: {error}")))?;
-                self.0.push((name, info));
-            }
-        }
-        Ok(self)
+        self.stored.values().map(|tensor| tensor.bytes.len() as u64).sum()
     }
 }

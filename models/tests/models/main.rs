@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod engine;
+mod gguf;
 mod readers;
 
 use std::path::Path;

@@ -47,7 +47,7 @@ fn value() -> impl Strategy<Value = Value> {
     })
 }
 
-fn runs_or_is_refused(checkpoint: Result<Checkpoint>) -> Result<(), TestCaseError> {
+pub fn runs_or_is_refused(checkpoint: Result<Checkpoint>) -> Result<(), TestCaseError> {
     let requests = [Request::new(vec![0, 1], 2)];
     let outcome = checkpoint.and_then(|checkpoint| {
         Engine::load(&reference(), &checkpoint, &EngineOptions::default(), &requests)?.generate(&requests, |_| {})

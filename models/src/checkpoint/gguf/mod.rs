@@ -1,0 +1,112 @@
+//! A GGUF file, presented as the Hugging Face checkpoint that it was converted from.
+
+mod config;
+mod header;
+mod scheme;
+mod vocabulary;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use opsel_ops::{Error, Result};
+use serde_json::Value;
+
+use super::tensors::{StoredTensor, Tensors};
+use crate::files::{Config, Files};
+use header::{Array, Header, MAGIC};
+
+/// It divides RoPE's frequencies, so it becomes part of the config and no layer reads it.
+pub(super) const ROPE_FACTORS: &str = "rope_freqs.weight";
+
+/// GGUF's name for a module, and Hugging Face's.
+const MODULES: [(&str, &str); 3] =
+    [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
+/// The same within a layer.
+const LAYER_MODULES: [(&str, &str); 11] = [
+    ("attn_norm", "input_layernorm"),
+    ("attn_q", "self_attn.q_proj"),
+    ("attn_k", "self_attn.k_proj"),
+    ("attn_v", "self_attn.v_proj"),
+    ("attn_q_norm", "self_attn.q_norm"),
+    ("attn_k_norm", "self_attn.k_norm"),
+    ("attn_output", "self_attn.o_proj"),
+    ("ffn_norm", "post_attention_layernorm"),
+    ("ffn_gate", "mlp.gate_proj"),
+    ("ffn_up", "mlp.up_proj"),
+    ("ffn_down", "mlp.down_proj"),
+];
+
+/// A file's metadata, under its own keys.
+pub(super) struct Gguf {
+    pub label: String,
+    scalars: Config,
+    arrays: BTreeMap<String, Array>,
+}
+
+impl Gguf {
+    /// Reads the file at `path`, and the other parts of a split one.
+    pub fn open(path: &Path) -> Result<(Self, Config, Tensors)> {
+        let files = Files::Folder(path.parent().unwrap_or(path).to_owned());
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        // The content decides, since Ollama's store drops the extension.
+        if !name.to_ascii_lowercase().ends_with(".gguf") && !files.map(&name)?.starts_with(MAGIC) {
+            let expected = "a GGUF file, or a folder with config.json and safetensors weights";
+            return Err(Error::input(format!("{}: is a file of another kind; expected {expected}", path.display())));
+        }
+        let parts = parts(&name);
+        let (gguf, mut stored) = Self::read(&files, &parts[0])?;
+        if let Some(count) = gguf.scalars.get::<usize>("split.count")?.filter(|&count| count > parts.len()) {
+            let problem = format!("is {count}, but the file is not named as a part: NAME-00001-of-{count:05}.gguf");
+            return Err(gguf.scalars.error("split.count", problem));
+        }
+        for part in &parts[1..] {
+            stored.extend(Self::read(&files, part)?.1);
+        }
+        let mut tensors = BTreeMap::new();
+        for (name, tensor) in stored {
+            if tensors.insert(name.clone(), tensor).is_some() {
+                return Err(Error::input(format!("{}: tensor {name} is stored twice", gguf.label)));
+            }
+        }
+        let config = config::translate(&gguf, &mut tensors)?;
+        let tensors = Tensors::new(&gguf.label, tensors, hugging_face_name)?;
+        Ok((gguf, config, tensors))
+    }
+
+    fn read(files: &Files, name: &str) -> Result<(Self, Vec<(String, StoredTensor)>)> {
+        let label = files.label(name);
+        let header = Header::parse(&files.map(name)?).map_err(|problem| Error::input(format!("{label}: {problem}")))?;
+        let scalars = Config::from_value(&label, Value::Object(header.scalars))?;
+        Ok((Self { label, scalars, arrays: header.arrays }, header.tensors))
+    }
+
+    /// An optional array, as `read` takes it.
+    fn array<'a, T>(&'a self, key: &str, read: impl FnOnce(&'a Array) -> Result<T, String>) -> Result<Option<T>> {
+        match self.arrays.get(key) {
+            Some(array) => read(array).map(Some).map_err(|problem| self.scalars.error(key, problem)),
+            None if self.scalars.has(key) => Err(self.scalars.error(key, "is not an array")),
+            None => Ok(None),
+        }
+    }
+}
+
+/// The files of the model that has the file `name`: for `NAME-00002-of-00003.gguf` three, and otherwise that one.
+pub(super) fn parts(name: &str) -> Vec<String> {
+    let split = || {
+        let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+        let stem = rest.rsplit_once('-')?.0;
+        let count: u16 = count.parse().ok()?;
+        let parts: Vec<_> = (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}.gguf")).collect();
+        parts.iter().any(|part| part == name).then_some(parts)
+    };
+    split().unwrap_or_else(|| vec![name.to_owned()])
+}
+
+fn hugging_face_name(name: &str) -> Option<String> {
+    let find = |table: &[(&str, &'static str)], ours| table.iter().find(|entry| entry.0 == ours).map(|entry| entry.1);
+    match name.split('.').collect::<Vec<_>>()[..] {
+        [module, part] => Some(format!("{}.{part}", find(&MODULES, module)?)),
+        ["blk", layer, module, part] => Some(format!("model.layers.{layer}.{}.{part}", find(&LAYER_MODULES, module)?)),
+        _ => None,
+    }
+}

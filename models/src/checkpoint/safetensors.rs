@@ -1,0 +1,106 @@
+//! The headers of safetensors files, checked against the files.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use opsel_ops::{Bytes, Error, Result};
+use safetensors::tensor::TensorInfo;
+use serde::de::{Deserialize, Deserializer, Error as _, IgnoredAny, MapAccess, Visitor};
+
+use super::shards::Shards;
+use super::tensors::{Element, StoredTensor, Tensors};
+use crate::files::{Config, Files, MAX_JSON_BYTES};
+
+pub(super) fn open(files: &Files, config: &Config) -> Result<Tensors> {
+    let shards = Shards::find(files, &files.names()?, Some(config))?;
+    shards.warn_of_other_set(files);
+    let index = &shards.named_by;
+    let mut tensors = BTreeMap::new();
+    for file in &shards.files {
+        let label = files.label(file);
+        if !files.contains(file) {
+            return Err(Error::input(format!("{label}: this shard is missing, though {index} names it")));
+        }
+        let stored = parse(&files.map(file)?).map_err(|problem| Error::input(format!("{label}: {problem}")))?;
+        for (name, tensor) in stored {
+            if shards.index.get(&name).is_some_and(|home| home != file) {
+                continue;
+            }
+            if tensors.contains_key(&name) {
+                return Err(Error::input(format!("{label}: tensor {name} is stored twice")));
+            }
+            tensors.insert(name, tensor);
+        }
+    }
+    if let Some((name, file)) = shards.index.iter().find(|(name, _)| !tensors.contains_key(*name)) {
+        let label = files.label(file);
+        return Err(Error::input(format!("{label}: tensor {name} is missing, though {index} puts it here")));
+    }
+    // `torch.compile` wraps a module, and the wrapper's attribute ends up in the saved names.
+    Tensors::new(&files.origin(), tensors, |name| name.contains("_orig_mod.").then(|| name.replace("_orig_mod.", "")))
+}
+
+/// Splits one safetensors file into its tensors. The library's own reader is not used because its errors name neither
+/// the tensor nor the sizes.
+fn parse(file: &Bytes) -> Result<Vec<(String, StoredTensor)>, String> {
+    let Some((length, rest)) = file.split_first_chunk::<8>() else {
+        return Err(format!("the file is cut off: {} bytes cannot hold a safetensors header", file.len()));
+    };
+    let length = u64::from_le_bytes(*length);
+    if length > MAX_JSON_BYTES {
+        return Err(format!("the header claims {length} bytes, over the limit of 100 MB; is this a safetensors file?"));
+    }
+    let Some((header, data)) = rest.split_at_checked(length as usize) else {
+        return Err(format!("the file is cut off: its header takes {length} bytes, but only {} follow", rest.len()));
+    };
+    let Header(mut entries) =
+        serde_json::from_slice(header).map_err(|error| format!("the safetensors header is not valid: {error}"))?;
+    entries.sort_by_key(|(_, info)| info.data_offsets);
+
+    let data_start = 8 + header.len();
+    let mut previous_end = 0;
+    let split = |(name, TensorInfo { dtype, shape, data_offsets: (start, end) })| {
+        let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &dim| bits.checked_mul(dim));
+        if bits.is_none() || end.checked_sub(start).and_then(|bytes| bytes.checked_mul(8)) != bits {
+            return Err(format!("tensor {name}: bytes {start}..{end} do not fit its shape {shape:?} of {dtype}"));
+        }
+        let Ok(bytes) = file.slice(data_start.saturating_add(start)..data_start.saturating_add(end)) else {
+            return Err(format!("the file is cut off: tensor {name} ends at data byte {end} of {}", data.len()));
+        };
+        if start < previous_end {
+            return Err(format!("tensor {name} overlaps the tensor before it"));
+        }
+        previous_end = end;
+        Ok((name, StoredTensor { element: Element::Plain(dtype), shape, bytes, interleaved_heads: None }))
+    };
+    entries.into_iter().map(split).collect()
+}
+
+/// A header's entries, without the free-form `__metadata__`.
+struct Header(Vec<(String, TensorInfo)>);
+
+impl<'de> Deserialize<'de> for Header {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Header(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Header {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("an object of tensors")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(name) = map.next_key::<String>()? {
+            if name == "__metadata__" {
+                map.next_value::<IgnoredAny>()?;
+            } else {
+                let info = map.next_value().map_err(|error| A::Error::custom(format!("tensor {name}: {error}")))?;
+                self.0.push((name, info));
+            }
+        }
+        Ok(self)
+    }
+}

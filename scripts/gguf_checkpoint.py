@@ -1,0 +1,81 @@
+"""Reads a GGUF file for the oracle, through `transformers` and the `gguf` package."""
+
+import json
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+import transformers
+
+# GGUF's names for the settings of a scaled RoPE, and those of `transformers`.
+ROPE_SCALING = {
+    "factor": "factor",
+    "original_context_length": "original_max_position_embeddings",
+    "yarn_attn_factor": "attention_factor",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+    "yarn_truncate": "truncate",
+}
+
+
+@cache
+def reader(path: Path) -> Any:
+    return gguf.GGUFReader(path)
+
+
+def field(path: Path, key: str) -> Any:
+    """A value of the metadata, or `None`. `{}` in `key` stands for the architecture."""
+    fields = reader(path).fields
+    found = fields.get(key.format(fields["general.architecture"].contents()))
+    return found.contents() if found else None
+
+
+def tensors(path: Path) -> list[Any]:
+    return sorted(reader(path).tensors, key=lambda tensor: tensor.name.encode())
+
+
+def stored_bytes(path: Path) -> Iterator[tuple[str, str, list[int], Any]]:
+    """Each tensor's name, type, shape and bytes, sorted by name."""
+    for tensor in tensors(path):
+        yield tensor.name, tensor.tensor_type.name, tensor.shape[::-1].tolist(), tensor.data.data
+
+
+def stored_values(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    for tensor in tensors(path):
+        yield tensor.name, torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+
+
+def rope_scaling(path: Path) -> dict[str, Any]:
+    for tensor in tensors(path):
+        if tensor.name == "rope_freqs.weight":
+            factors = dict.fromkeys(("short_factor", "long_factor"), tensor.data.tolist())
+            return {"rope_type": "longrope", "factor": 1.0} | factors
+    stated = {name: field(path, "{}.rope.scaling." + key) for key, name in ROPE_SCALING.items()}
+    stated["factor"] = stated["factor"] or field(path, "{}.rope.scale_linear")
+    kind = field(path, "{}.rope.scaling.type") or "linear"
+    if kind == "none" or not stated["factor"]:
+        return {}
+    return {"rope_type": kind} | {key: value for key, value in stated.items() if value is not None}
+
+
+@cache
+def read_config(path: Path) -> Any:
+    """The config that `transformers` derives, with what the file states and it would leave out."""
+    derived = transformers.AutoConfig.from_pretrained(path.parent, gguf_file=path.name).to_dict()
+    config = {key: value for key, value in derived.items() if not key.startswith("_")}
+    config["rope_parameters"] |= rope_scaling(path)
+    if head_dim := field(path, "{}.attention.key_length"):
+        config["head_dim"] = head_dim
+    if field(path, "general.architecture") == "llama":
+        window = field(path, "{}.attention.sliding_window") or None
+        config |= {"model_type": "mistral" if window else "llama", "sliding_window": window}
+    return json.loads(json.dumps(config))
+
+
+def load_tokenizer(path: Path) -> Any:
+    if field(path, "tokenizer.ggml.model") in (None, "none", "no_vocab"):
+        return None
+    return transformers.AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)

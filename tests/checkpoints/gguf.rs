@@ -1,0 +1,197 @@
+//! GGUF files. The quantised types are in `fixtures/tiny-llama.gguf`, which the gate holds to its own goldens.
+
+use std::{fs, iter};
+
+use serde_json::json;
+
+use crate::command::Run;
+use crate::expected::{FULL, case};
+use crate::form::{Form, Tensor};
+use crate::gguf_file::{FILE, Gguf};
+
+const UP: &str = "blk.1.ffn_up.weight";
+const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/tiny-llama.gguf");
+
+fn llama() -> Gguf {
+    Gguf::of(Form::of("llama"))
+}
+
+#[test]
+fn each_family_gives_what_its_safetensors_give() {
+    for name in ["llama", "mistral", "mistral-no-window", "qwen3"] {
+        Gguf::of(Form::of(name)).assert_gives(name);
+    }
+}
+
+#[test]
+fn each_float_type_loads_at_the_stated_alignment() {
+    for (dtype, alignment) in [("F32", 8), ("F16", 4096)] {
+        Gguf::of(Form::of("llama").cast(dtype)).set(json!({"general.alignment": alignment})).assert_gives("llama");
+    }
+}
+
+#[test]
+fn an_older_file_without_a_head_size_loads() {
+    let gguf = Gguf::of(Form::of("llama").with_heads(4, 2, 32));
+    gguf.set(json!({"llama.attention.key_length": null})).assert_gives("llama-heads-4-2-32");
+}
+
+#[test]
+fn a_scaled_rope_is_read_from_the_metadata() {
+    let llama = || llama().set(json!({"llama.context_length": 512}));
+    let scaled = |kind| llama().set(json!({"llama.rope.scaling.type": kind, "llama.rope.scaling.factor": 4.0}));
+    let yarn = || scaled("yarn").set(json!({"llama.rope.scaling.original_context_length": 128}));
+    scaled("linear").assert_gives("rope-linear");
+    llama().set(json!({"llama.rope.scale_linear": 4.0})).assert_gives("rope-linear");
+    yarn().assert_gives("rope-yarn");
+    yarn().set(json!({"llama.rope.scaling.yarn_attn_factor": 0.9})).assert_gives("rope-yarn-attention-factor");
+    yarn().set(json!({"llama.rope.scaling.yarn_truncate": false})).assert_gives("rope-yarn-untruncated");
+    let betas = json!({"llama.rope.scaling.yarn_beta_fast": 8.0, "llama.rope.scaling.yarn_beta_slow": 2.0});
+    yarn().set(betas).assert_gives("rope-yarn-betas");
+}
+
+#[test]
+fn the_tokenizer_and_the_template_come_from_the_file() {
+    for name in ["mistral-plain", "mistral-chat", "qwen3-plain", "qwen3-chat", "qwen3-split-character"] {
+        let (expected, (family, kind)) = (case(name), name.split_once('-').unwrap());
+        let mode: &[&str] = if kind == "chat" { &["--chat"] } else { &[] };
+        let ask = |run: Run| run.args(&["--prompt", &expected.prompt]).args(mode).steps(expected.token_ids.len());
+        let output = Gguf::of(Form::of(family)).with_run(|run| ask(run).output());
+        expected.check_output(&output, FULL);
+        assert!(kind != "split-character" || output.text.as_ref() == Some(&expected.text));
+    }
+}
+
+/// The whole text is one token, and so is each word that it could be cut into. The merges make every one of them.
+#[test]
+fn each_named_pre_tokenizer_cuts_words_its_own_way() {
+    let tokens = ["a", "B", "1", "Ġ", "aB", "11", "111", "1111", "Ġ1", "ĠĠ", "Ba"];
+    let merges = ["a B", "1 1", "11 11", "11 1", "Ġ Ġ", "Ġ 1"];
+    let vocabulary = json!({
+        "tokenizer.ggml.tokens": tokens, "tokenizer.ggml.merges": merges, "tokenizer.ggml.token_type": null,
+        "tokenizer.ggml.add_bos_token": false, "tokenizer.ggml.bos_token_id": -1, "tokenizer.ggml.eos_token_id": null,
+    });
+    for (pre, expected) in [
+        ("gpt-2", "aB 1111 B a Ġ Ġ1"),
+        ("smollm", "aB 1 1 1 1 B a ĠĠ 1"),
+        ("qwen2", "aB 1 1 1 1 B a Ġ Ġ 1"),
+        ("llama-bpe", "aB 111 1 Ba Ġ Ġ 1"),
+        ("tekken", "a B 1 1 1 1 Ba Ġ Ġ 1"),
+    ] {
+        let gguf = llama().set(vocabulary.clone()).set(json!({"tokenizer.ggml.pre": pre}));
+        let ids = gguf.with_run(|run| run.args(&["--prompt", "aB1111Ba  1"]).steps(1).output().prompt_ids);
+        assert_eq!(Vec::from_iter(ids.iter().map(|&id| tokens[id as usize])).join(" "), expected, "{pre}");
+    }
+}
+
+#[test]
+fn a_turn_ends_at_any_token_that_the_file_marks_or_that_is_known_to_end_one() {
+    let expected = case("llama");
+    let stop = expected.token_ids[0];
+    let mut tokens = llama().metadata["tokenizer.ggml.tokens"].clone();
+    tokens[stop as usize] = json!("<|eot_id|>");
+    let by_text = json!({"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.model": "none"});
+    for fields in [json!({"tokenizer.ggml.eos_token_id": stop}), json!({"tokenizer.ggml.eot_token_id": stop}), by_text]
+    {
+        let output = llama().set(fields).with_run(|run| run.prompt_ids(&expected.prompt_ids).output());
+        assert_eq!((output.token_ids, &*output.finish_reason), (vec![stop], "stop"));
+    }
+}
+
+fn split() -> [(&'static str, Vec<u8>); 2] {
+    let mut first = llama().set(json!({"split.count": 2}));
+    let second = Gguf { metadata: [].into(), tensors: first.tensors.split_off(UP) };
+    [("m-00001-of-00002.gguf", first.bytes()), ("m-00002-of-00002.gguf", second.bytes())]
+}
+
+#[test]
+fn a_split_file_loads_by_any_part_and_needs_them_all() {
+    let [(first, head), (second, tail)] = split();
+    let folder = Form::empty().write(first, &head).write(second, tail).write(FILE, head);
+    [first, second].iter().for_each(|part| case("llama").check(Run::new(folder.path(part)), FULL));
+    let folder = folder.delete(second);
+    Run::new(folder.path(first)).prompt_ids(&[1]).assert_refused(&[second]);
+    Run::new(folder.path(FILE)).prompt_ids(&[1]).assert_refused(&["split.count", "00001-of-00002"]);
+}
+
+#[test]
+fn a_file_on_the_hub_loads_from_the_cache() {
+    let (home, commit) = (Form::empty(), "0123456789abcdef0123456789abcdef01234567");
+    let repository = home.path("hub/models--example--tiny");
+    let folder = repository.join("snapshots").join(commit).join("q8");
+    [&folder, &repository.join("refs")].iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+    fs::write(repository.join("refs/main"), commit).unwrap();
+    split().iter().for_each(|(name, bytes)| fs::write(folder.join(name), bytes).unwrap());
+    let by_id = |id| Run::new(id).env("HF_HOME", home.folder()).env("HF_HUB_CACHE", "");
+    case("llama").check(by_id("example/tiny:q8/m-00001-of-00002.gguf"), FULL);
+    by_id("example/tiny:other.gguf").prompt_ids(&[1]).assert_refused(&["other.gguf", "HF_HUB_OFFLINE"]);
+}
+
+#[test]
+fn the_content_marks_a_file_that_has_no_extension() {
+    let folder = Form::empty().write("sha256-c0ffee", llama().bytes());
+    case("llama").check(Run::new(folder.path("sha256-c0ffee")), FULL);
+}
+
+#[test]
+fn other_types_are_refused_by_name() {
+    for (number, name) in [(10, "Q2_K"), (11, "Q3_K"), (20, "IQ4_NL"), (23, "IQ4_XS"), (39, "MXFP4"), (99, "99")] {
+        let tensor = Tensor { dtype: number.to_string(), shape: vec![256, 128], bytes: vec![0; 64] };
+        llama().put(UP, tensor).assert_refused(&[UP, &format!("{name}, which is not supported")]);
+    }
+}
+
+#[test]
+fn metadata_of_another_model_is_refused_by_its_key() {
+    for (key, value) in [
+        ("general.architecture", json!("gemma2")),
+        ("general.type", json!("adapter")),
+        ("general.alignment", json!(48)),
+        ("llama.expert_count", json!(8)),
+        ("llama.attention.causal", json!(false)),
+        ("llama.rope.dimension_count", json!(32)),
+        ("llama.rope.scaling.type", json!("longrope")),
+        ("llama.rope.freq_base", json!(1e300)),
+        ("llama.attention.head_count_kv", json!([2, 2])),
+        ("llama.block_count", json!(null)),
+        ("tokenizer.ggml.model", json!("bert")),
+        ("tokenizer.ggml.pre", json!("deepseek-coder")),
+        ("tokenizer.ggml.merges", json!(["no such"])),
+        ("tokenizer.ggml.token_type", json!([1])),
+        ("tokenizer.ggml.bos_token_id", json!(320)),
+    ] {
+        llama().set(json!({key: value})).assert_refused(&[key]);
+    }
+}
+
+#[test]
+fn tensors_that_do_not_fit_the_model_are_named() {
+    let zeros = |shape: &[usize]| Tensor::new("F32", shape, iter::repeat(0.0));
+    llama().put(UP, zeros(&[128, 256])).assert_refused(&[UP, "[128, 256]", "[256, 128]"]);
+    llama().put("blk.0.attn_gate.weight", zeros(&[128])).assert_refused(&["blk.0.attn_gate.weight"]);
+    llama().put(UP, Tensor { dtype: "12".to_owned(), ..zeros(&[256, 128]) }).assert_refused(&[UP, "Q4_K blocks"]);
+    let mut lacking = llama();
+    lacking.tensors.remove(UP);
+    lacking.assert_refused(&["layers.1.mlp.up_proj", "missing"]);
+}
+
+#[test]
+fn a_damaged_header_is_refused_with_its_cause() {
+    let whole = fs::read(FIXTURE).unwrap();
+    let huge = (1u64 << 60).to_le_bytes();
+    let patches: [(usize, &[u8], &str); 7] = [
+        (0, b"<!DO", "not a GGUF file"),
+        (0, b"version https://git-lfs", "Git LFS"),
+        (4, &[1], "version is 1"),
+        (4, &[0, 0, 0, 3], "big-endian"),
+        (8, &huge, "1152921504606846976 tensors"),
+        (16, &huge, "1152921504606846976 keys"),
+        (24, &huge, "1152921504606846976 bytes"),
+    ];
+    let patched = patches.map(|(at, patch, cause)| ([&whole[..at], patch, &whole[at + patch.len()..]].concat(), cause));
+    let cut = [10, 5000, whole.len() - 1].map(|len| (whole[..len].to_vec(), "cut off"));
+    for (bytes, cause) in patched.into_iter().chain(cut) {
+        let folder = Form::empty().write(FILE, bytes);
+        Run::new(folder.path(FILE)).prompt_ids(&[1]).assert_refused(&[FILE, cause]);
+    }
+}
