@@ -73,7 +73,7 @@ fn each_named_pre_tokenizer_cuts_words_its_own_way() {
     });
     for (pre, expected) in [
         ("gpt-2", "aB 1111 B a Ġ Ġ1"),
-        ("smollm", "aB 1 1 1 1 B a ĠĠ 1"),
+        ("smollm", "aB 1111 B a Ġ Ġ1"),
         ("qwen2", "aB 1 1 1 1 B a Ġ Ġ 1"),
         ("llama-bpe", "aB 111 1 Ba Ġ Ġ 1"),
         ("tekken", "a B 1 1 1 1 Ba Ġ Ġ 1"),

@@ -1,4 +1,4 @@
-//! The layout of ggml's formats in [panels](crate::panels). It is within 1% of the size of the blocks.
+//! The layout of ggml's formats in [panels](crate::panels). It takes the bytes of the blocks, and for Q6_K 1% more.
 //!
 //! A panel is a row of groups. A group is a header, and then a line for each bit of a code for each run of 32 inputs.
 //!

@@ -122,6 +122,10 @@ impl Panels {
         let tensor = match &self.host {
             HostWeight::Dense(tensor) => tensor,
             HostWeight::Affine(affine) => affine.codes(),
+            HostWeight::Ggml(ggml) => {
+                let rows = (0..self.shape.rows()).step_by((FAULT_AROUND / ggml.row(0).len()).max(1));
+                return rows.for_each(|row| _ = black_box(ggml.row(row)[0]));
+            }
             _ => return,
         };
         black_box(tensor.bytes().iter().step_by(FAULT_AROUND).copied().max());

@@ -53,10 +53,8 @@ impl Scheme {
             Some("tekken") => (split(&cased_words, "", "/"), true),
             Some("smaug-bpe" | "dbrx") => (split(&words, "{1,3}", ""), false),
             Some("qwen2" | "deepseek-r1-qwen") => (split(&words, "", ""), false),
-            Some("smollm" | "starcoder" | "refact") => {
-                (vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)], false)
-            }
-            Some("gpt-2" | "olmo") => (vec![bytes(true)], false),
+            // llama.cpp first cuts off each digit for the last three, and `transformers` does not.
+            Some("gpt-2" | "olmo" | "smollm" | "starcoder" | "refact") => (vec![bytes(true)], false),
             None | Some("default") => {
                 tracing::warn!("{file}: `{PRE}` does not say how to cut text into words; GPT-2's way is used");
                 (vec![bytes(true)], false)

@@ -21,19 +21,22 @@ pub(super) struct Rounded {
     totals: [f32; 2],
 }
 
+/// `FACTORS` says that runs have factors of their own. That leaves no branch in the innermost loop: with one, the compiler
+/// keeps activations and sums on the stack.
 #[derive(Clone, Copy)]
-pub(super) struct Ggml<const BITS: usize>(pub(super) Header);
+pub(super) struct Ggml<const BITS: usize, const FACTORS: bool>(pub(super) Header);
 
-impl<const BITS: usize> Ggml<BITS> {
+impl<const BITS: usize, const FACTORS: bool> Ggml<BITS, FACTORS> {
     const IS_CENTRED: bool = BITS >= 6;
 
-    /// Where only one header goes with the width, the compiler is told.
+    /// The header, as a constant wherever it can be one.
     #[inline(always)]
     fn header(self) -> Header {
-        match BITS {
-            6 => Header::ByteFactors,
-            8 => Header::Scales,
-            _ => self.0,
+        match (BITS, FACTORS) {
+            (6, _) => Header::ByteFactors,
+            (_, true) => Header::SixBitFactors,
+            (..8, _) if self.0 == Header::ScaleAndOffset => Header::ScaleAndOffset,
+            _ => Header::Scales,
         }
     }
 
@@ -47,11 +50,12 @@ impl<const BITS: usize> Ggml<BITS> {
         let line = |index: usize| unsafe { &*header.add(index) };
         let halves = bytemuck::must_cast_ref::<_, [Halves; 2]>(line(0));
         match self.header() {
-            Header::Scales => {
-                let scale = s.load_f16(&halves[run % 2]);
-                (scale, s.mul(scale, s.splat(-((1 << (BITS - 1)) as f32))))
+            Header::Scales | Header::ScaleAndOffset => {
+                // Without an offset, the bias is a multiple of the scale.
+                let has_offset = self.header() == Header::ScaleAndOffset;
+                let times = s.splat([-((1 << (BITS - 1)) as f32), 1.0][usize::from(has_offset)]);
+                (s.load_f16(&halves[run % 2]), s.mul(s.load_f16(&halves[(run % 2) | usize::from(has_offset)]), times))
             }
-            Header::ScaleAndOffset => (s.load_f16(&halves[0]), s.load_f16(&halves[1])),
             Header::SixBitFactors => {
                 let (bytes, shift) = (line(1 + run / 4), run % 4 * 8);
                 let first = s.words_to_f32(s.bits(bytes, shift, 63));
@@ -101,7 +105,7 @@ impl<const BITS: usize> Ggml<BITS> {
     }
 }
 
-impl<S: Simd, const BITS: usize> Microkernel<S> for Ggml<BITS> {
+impl<S: Simd, const BITS: usize, const FACTORS: bool> Microkernel<S> for Ggml<BITS, FACTORS> {
     type Packed = Rounded;
     const RUN: usize = RUN;
     const ROWS: usize = S::INT_ROWS;
@@ -142,10 +146,8 @@ impl<S: Simd, const BITS: usize> Microkernel<S> for Ggml<BITS> {
             let header = at;
             at += form.lines();
             for (run, x) in group.iter().enumerate() {
-                if run < form.lines() {
-                    for panel in panels {
-                        prefetch(panel.as_ptr().wrapping_add(header + run + PREFETCH));
-                    }
+                for panel in panels {
+                    prefetch(panel.as_ptr().wrapping_add(header + run * form.lines() / 8 + PREFETCH));
                 }
                 // A macro, since the compiler unrolls no loop of this size, and the shifts should be constants.
                 macro_rules! add_part {

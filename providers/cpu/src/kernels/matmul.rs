@@ -8,6 +8,7 @@ use super::bf16::{ByLine, EXPANDING_ROWS, Expanding, Paired};
 use super::dense::{Bf16, Dense, F16, F32};
 use super::ggml::Ggml;
 use super::tiling::{self, Kernel, Operand, Product};
+use crate::ggml_panels::Header;
 use crate::matrix::{Matrix, View};
 use crate::panels::{Float, Format};
 use crate::pool::Disjoint;
@@ -74,10 +75,14 @@ fn operand<'a, S: Simd>(s: S, cpu: &Cpu, x: &[f32], weight: &'a Matrix, out: &'a
         }
         Format::Affine { bits: 4, group_size, scales } => boxed(s, Affine::<4> { group_size, scales }),
         Format::Affine { group_size, scales, .. } => boxed(s, Affine::<8> { group_size, scales }),
-        Format::Ggml { bits: 4, header } => boxed(s, Ggml::<4>(header)),
-        Format::Ggml { bits: 5, header } => boxed(s, Ggml::<5>(header)),
-        Format::Ggml { bits: 6, header } => boxed(s, Ggml::<6>(header)),
-        Format::Ggml { header, .. } => boxed(s, Ggml::<8>(header)),
+        Format::Ggml { bits, header } => match (bits, header == Header::SixBitFactors) {
+            (4, false) => boxed(s, Ggml::<4, false>(header)),
+            (4, true) => boxed(s, Ggml::<4, true>(header)),
+            (5, false) => boxed(s, Ggml::<5, false>(header)),
+            (5, true) => boxed(s, Ggml::<5, true>(header)),
+            (6, _) => boxed(s, Ggml::<6, true>(header)),
+            _ => boxed(s, Ggml::<8, false>(header)),
+        },
     };
     Operand::new(kernel, view, reads_compact, Disjoint::new(out))
 }
