@@ -28,6 +28,12 @@ pub trait Model {
     ///
     /// Returns the logits of the step's [`logit_rows`](Step::logit_rows), or `None` when it has none.
     fn forward(&self, step: &Step, caches: &[KvCache]) -> Result<Option<Tensor>>;
+
+    /// Lets a device replay this model's steps, which skips [`Model::forward`]. Steps with equal keys must make the same
+    /// calls with the same arguments but for the step itself, so most models return `Some(0)`.
+    fn replay_key(&self, _step: &Step) -> Option<u64> {
+        None
+    }
 }
 
 /// The keys and values that one layer keeps.
@@ -91,11 +97,13 @@ impl ModelSpec {
 /// It takes the name in `architectures`, the `model_type` that stands in when that field is absent, and a function from
 /// `&Config` to a `Result` of an [`Architecture`]. That type must be `PartialEq`: two configs mean the same model when
 /// they resolve to equal values, which is how goldens are matched to a checkpoint.
+///
+/// It wins over a built-in architecture of the same name or `model_type`.
 #[macro_export]
 macro_rules! register_architecture {
     ($name:expr, $model_type:expr, $parse:expr $(,)?) => {
         $crate::__private::inventory::submit! {
-            $crate::__private::Registration::new($name, $model_type, |config| {
+            $crate::__private::Registration::new($name, $model_type, ::core::module_path!(), |config| {
                 $crate::__private::Resolved::with(config, $parse)
             })
         }
@@ -106,6 +114,7 @@ macro_rules! register_architecture {
 pub fn architectures() -> Vec<&'static str> {
     let mut names: Vec<_> = inventory::iter::<Registration>().map(|entry| entry.name).collect();
     names.sort_unstable();
+    names.dedup();
     names
 }
 
@@ -113,21 +122,31 @@ pub fn architectures() -> Vec<&'static str> {
 pub struct Registration {
     pub(crate) name: &'static str,
     model_type: &'static str,
+    module: &'static str,
     pub(crate) parse: fn(&Config) -> Result<Resolved>,
 }
 
 inventory::collect!(Registration);
 
 impl Registration {
-    pub const fn new(name: &'static str, model_type: &'static str, parse: fn(&Config) -> Result<Resolved>) -> Self {
-        Self { name, model_type, parse }
+    pub const fn new(
+        name: &'static str,
+        model_type: &'static str,
+        module: &'static str,
+        parse: fn(&Config) -> Result<Resolved>,
+    ) -> Self {
+        Self { name, model_type, module, parse }
+    }
+
+    fn is_built_in(&self) -> bool {
+        self.module.starts_with(concat!(env!("CARGO_CRATE_NAME"), "::"))
     }
 
     /// The one architecture that `config` names, exactly.
     pub(crate) fn find(config: &Config) -> Result<&'static Self> {
         let entries = inventory::iter::<Self>();
         let names: Vec<String> = config.get("architectures")?.unwrap_or_default();
-        let (key, named, found): (_, _, Vec<_>) = if !names.is_empty() {
+        let (key, named, mut found): (_, _, Vec<_>) = if !names.is_empty() {
             let found = entries.filter(|entry| names.iter().any(|name| name == entry.name)).collect();
             ("architectures", names.join(", "), found)
         } else if let Some(model_type) = config.get::<String>("model_type")? {
@@ -136,6 +155,9 @@ impl Registration {
         } else {
             return Err(config.error("architectures", "is missing, and so is `model_type`"));
         };
+        if !found.iter().all(|entry| entry.is_built_in()) {
+            found.retain(|entry| !entry.is_built_in());
+        }
         let problem = match found[..] {
             [entry] => return Ok(entry),
             [] => "which is not supported",

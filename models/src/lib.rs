@@ -19,6 +19,7 @@
 #![deny(unsafe_code)]
 
 mod architecture;
+pub mod blocks;
 mod checkpoint;
 mod decoder;
 mod engine;

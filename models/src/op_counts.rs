@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use opsel_ops::Op;
+use opsel_ops::{Op, RopeCosSinCache, registry};
 
-use crate::Usage;
+use crate::{RopePath, Usage};
 
 /// The declared calls of one op.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,17 +40,17 @@ impl Default for OpCounts {
 impl OpCounts {
     /// Adds `calls` of `O` to every forward pass.
     pub fn per_pass<O: Op>(self, calls: usize) -> Self {
-        self.plus(O::NAME, OpCount { per_pass: calls as u64, ..OpCount::default() })
+        self.plus(registry::name_of::<O>(), OpCount { per_pass: calls as u64, ..OpCount::default() })
     }
 
     /// Adds `calls` of `O` to every pass that yields logits.
     pub fn per_logits_pass<O: Op>(self, calls: usize) -> Self {
-        self.plus(O::NAME, OpCount { per_logits_pass: calls as u64, ..OpCount::default() })
+        self.plus(registry::name_of::<O>(), OpCount { per_logits_pass: calls as u64, ..OpCount::default() })
     }
 
     /// Adds `calls` of `O` that are made once, as the engine loads.
     pub fn at_set_up<O: Op>(self, calls: usize) -> Self {
-        self.plus(O::NAME, OpCount { at_set_up: calls as u64, ..OpCount::default() })
+        self.plus(registry::name_of::<O>(), OpCount { at_set_up: calls as u64, ..OpCount::default() })
     }
 
     /// These calls and those of `other`.
@@ -70,6 +70,17 @@ impl OpCounts {
     /// Each whole way in which the model may run, by op name. There is at least one, and a run must match one exactly.
     pub fn alternatives(&self) -> &[BTreeMap<&'static str, OpCount>] {
         &self.alternatives
+    }
+
+    /// Only the alternatives on the RoPE path that was asked for: those that build the most tables, or the fewest.
+    pub(crate) fn on_path(mut self, path: RopePath) -> Self {
+        let tables = |counts: &BTreeMap<_, OpCount>| {
+            counts.get(registry::name_of::<RopeCosSinCache>()).map_or(0, |count| count.at_set_up)
+        };
+        let all = self.alternatives.iter().map(tables);
+        let wanted = if path == RopePath::Cache { all.max() } else { all.min() };
+        self.alternatives.retain(|counts| Some(tables(counts)) == wanted);
+        self
     }
 
     fn plus(mut self, op: &'static str, count: OpCount) -> Self {

@@ -1,7 +1,7 @@
-//! One open device, its providers and its stats. Every byte to or from the device passes through here.
+//! One open device, its providers and its stats.
 
 use std::any::Any;
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,11 +10,13 @@ use serde::Serialize;
 
 use crate::erased::{AnyDevice, DeviceTraits, foreign};
 use crate::kv::KvState;
+use crate::observer::Watch;
 use crate::registry::{self, DeviceEntry, ProviderEntry};
-use crate::stats::SiteCounts;
+use crate::stats::{self, SiteCounts};
+use crate::transfer::Door;
 use crate::{
-    DType, DeviceInfo, DeviceOptions, Error, ErrorKind, HOST_PROVIDER, HostTensor, HostWeight, KvBlock, KvCache,
-    KvLayout, Observer, Op, Precision, REFERENCE_DEVICE, Result, Site, Stats, Tensor, TensorSpec, Weight, WeightRole,
+    ContextOptions, DType, DeviceInfo, Error, ErrorKind, HOST_PROVIDER, HostWeight, KvCache, KvLayout, Op, Precision,
+    REFERENCE_DEVICE, Result, Site, Stats, Tensor, Weight, WeightRole,
 };
 
 pub(crate) type ContextId = u64;
@@ -25,92 +27,14 @@ fn unique_id() -> u64 {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
-/// How to open a [`Context`].
-#[derive(Clone, Debug)]
-pub struct ContextOptions {
-    device: String,
-    device_options: DeviceOptions,
-    strict: bool,
-    disabled: Vec<String>,
-}
+/// The reason of a provider that the user turned off.
+pub(crate) const DISABLED: &str = "disabled";
 
-impl ContextOptions {
-    /// The device of this name, with every provider on and fallbacks allowed.
-    pub fn new(device: impl Into<String>) -> Self {
-        Self { device: device.into(), device_options: DeviceOptions::default(), strict: false, disabled: Vec::new() }
-    }
-
-    /// Sets one of the device's own options.
-    pub fn device_option(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
-        self.device_options.values.insert(key.into(), value.into());
-        self
-    }
-
-    /// The device's own options that have been set.
-    pub fn device_options(&self) -> &std::collections::BTreeMap<String, String> {
-        &self.device_options.values
-    }
-
-    /// Sets the number of host threads.
-    pub fn threads(mut self, threads: usize) -> Self {
-        self.device_options.threads = Some(threads);
-        self
-    }
-
-    /// Makes a fallback to the host an error.
-    pub fn strict(self, strict: bool) -> Self {
-        Self { strict, ..self }
-    }
-
-    /// Makes providers unavailable: `PROVIDER` for every op, `OP:PROVIDER` for one, or `OP:*` for all of one op's.
-    pub fn disable(mut self, pattern: impl Into<String>) -> Self {
-        self.disabled.push(pattern.into());
-        self
-    }
-
-    /// Whether [`ContextOptions::disable`] was called.
-    pub fn disables_any(&self) -> bool {
-        !self.disabled.is_empty()
-    }
-
-    fn check(&self, device: &DeviceEntry) -> Result<()> {
-        if self.device_options.threads == Some(0) {
-            return Err(Error::input("the number of threads must be at least 1"));
-        }
-        match self.device_options.values.keys().find(|key| !device.options().contains(&key.as_str())) {
-            None => Ok(()),
-            Some(key) => Err(Error::input(format!(
-                "device `{}` has no option `{key}`; it takes: {}",
-                device.name(),
-                if device.options().is_empty() { "none".into() } else { device.options().join(", ") }
-            ))),
-        }
-    }
-
-    /// Which of `providers` the patterns name. A pattern that names none is a typing mistake, and so an error.
-    fn disabled_among(&self, providers: &[&'static ProviderEntry]) -> Result<Vec<bool>> {
-        let mut disabled = vec![false; providers.len()];
-        for pattern in &self.disabled {
-            let (op, name) = match pattern.split_once(':') {
-                Some((op, name)) => (Some(registry::op(op)?.name()), name),
-                None => (None, pattern.as_str()),
-            };
-            let of_op = |entry: &ProviderEntry| op.is_none_or(|op| op == entry.op());
-            let named = |entry: &ProviderEntry| of_op(entry) && (name == "*" || name == entry.name());
-            if !providers.iter().any(|entry| named(entry)) {
-                let mut known: Vec<_> = providers.iter().filter(|entry| of_op(entry)).map(|e| e.name()).collect();
-                known.sort_unstable();
-                known.dedup();
-                return Err(Error::input(format!(
-                    "cannot disable `{pattern}`: device `{}` has no such provider; it has: {}",
-                    self.device,
-                    if known.is_empty() { "none".into() } else { known.join(", ") }
-                )));
-            }
-            disabled.iter_mut().zip(providers).for_each(|(disabled, entry)| *disabled |= named(entry));
-        }
-        Ok(disabled)
-    }
+/// Sets `flag` for as long as `work` runs, even if that panics.
+pub(crate) fn scoped<T>(flag: &Cell<bool>, value: bool, work: impl FnOnce() -> T) -> T {
+    let before = flag.replace(value);
+    let _restore = scopeguard::guard((), |()| flag.set(before));
+    work()
 }
 
 /// A provider, and whether it can run here.
@@ -156,10 +80,14 @@ pub(crate) struct State {
     pub(crate) sites: RefCell<BTreeMap<(&'static str, String), Rc<SiteCounts>>>,
     /// The ops and reasons of the fallbacks that have had their warning.
     pub(crate) warned: RefCell<HashSet<(&'static str, String)>>,
-    pub(crate) observers: OnceCell<Vec<Rc<dyn Observer>>>,
+    /// Declines and fallbacks.
+    pub(crate) refusals: Cell<u64>,
+    pub(crate) watch: Watch,
+    pub(crate) door: Door,
+    pub(crate) fuses: Cell<bool>,
+    pub(crate) replays: Cell<bool>,
+    pub(crate) replayed_steps: Cell<u64>,
     precision: Cell<Precision>,
-    bytes_to_host: Cell<u64>,
-    bytes_to_device: Cell<u64>,
     steps: Cell<u64>,
     closed: Cell<bool>,
 }
@@ -192,11 +120,14 @@ impl Context {
         }
         let disabled = options.disabled_among(&providers)?;
         let device = (entry.open)(&options.device_options).map_err(|error| match error.kind() {
-            ErrorKind::Unavailable => Error::unavailable(format!("device `{}` is unavailable: {error}", entry.name())),
+            ErrorKind::Unavailable => {
+                Error::unavailable(format!("device `{}` is unavailable: {error}", entry.name())).with_source(error)
+            }
             _ => error,
         })?;
         let why_not = |entry: &ProviderEntry, disabled: bool| match disabled {
-            true => Some("disabled".to_owned()),
+            true => Some(DISABLED.to_owned()),
+            false if entry.is_fused && !options.fuse => Some("fusion is off".to_owned()),
             false => (entry.available)(&*device as &dyn Any).err().map(|reason| reason.to_string()),
         };
         let providers = providers.into_iter().zip(disabled).map(|(entry, off)| (entry, why_not(entry, off))).collect();
@@ -211,9 +142,12 @@ impl Context {
             providers,
             sites: RefCell::default(),
             warned: RefCell::default(),
-            observers: OnceCell::new(),
-            bytes_to_host: Cell::new(0),
-            bytes_to_device: Cell::new(0),
+            refusals: Cell::new(0),
+            watch: Watch::default(),
+            door: Door::default(),
+            fuses: Cell::new(options.fuse),
+            replays: Cell::new(options.replay),
+            replayed_steps: Cell::new(0),
             steps: Cell::new(0),
             closed: Cell::new(false),
         }));
@@ -252,6 +186,11 @@ impl Context {
         self.0.traits.kv_dtype
     }
 
+    /// The type of the keys and values of a model that asks for `f32`: that, if the device offers it.
+    pub fn widest_kv_dtype(&self) -> DType {
+        if self.0.traits.offers_f32_kv { DType::F32 } else { self.kv_dtype() }
+    }
+
     /// Tokens in a KV block.
     pub fn kv_block_size(&self) -> usize {
         self.0.traits.kv_block_size
@@ -267,7 +206,7 @@ impl Context {
         if self.is_reference() {
             let (device, provider) = (REFERENCE_DEVICE, REFERENCE_DEVICE);
             let status = |op| ProviderStatus { op, device, provider, priority: 0, available: true, reason: None };
-            return registry::ops().iter().map(|op| status(op.name())).collect();
+            return registry::ops().iter().filter(|op| !op.is_fused()).map(|op| status(op.name())).collect();
         }
         self.0.providers.iter().map(|(entry, reason)| ProviderStatus::new(entry, reason.clone())).collect()
     }
@@ -275,6 +214,16 @@ impl Context {
     /// Interns a place that calls `O`, such as `layers.3.q_proj`. Do this at load: a call then looks nothing up.
     pub fn site<O: Op>(&self, name: impl Into<String>) -> Result<Site<O>> {
         Site::new(self, name.into())
+    }
+
+    /// Runs `work` so that the sites which it interns fuse nothing.
+    pub fn without_fusion<T>(&self, work: impl FnOnce() -> T) -> T {
+        scoped(&self.0.fuses, false, work)
+    }
+
+    /// Runs `work` with every step eager.
+    pub fn without_replay<T>(&self, work: impl FnOnce() -> T) -> T {
+        scoped(&self.0.replays, false, work)
     }
 
     /// Has the device prepare a weight for its role.
@@ -301,7 +250,25 @@ impl Context {
 
     /// Makes one layer's cache, of `blocks` blocks of the device's size, addressed by a step's KV `group`.
     pub fn kv_cache(&self, blocks: usize, kv_heads: usize, head_dim: usize, group: usize) -> Result<KvCache> {
-        let layout = KvLayout { blocks, block_size: self.kv_block_size(), kv_heads, head_dim };
+        self.kv_cache_of(self.kv_dtype(), blocks, kv_heads, head_dim, group)
+    }
+
+    /// Like [`Context::kv_cache`], in the type [`Context::kv_dtype`] or [`Context::widest_kv_dtype`].
+    pub fn kv_cache_of(
+        &self,
+        dtype: DType,
+        blocks: usize,
+        kv_heads: usize,
+        head_dim: usize,
+        group: usize,
+    ) -> Result<KvCache> {
+        if dtype != self.kv_dtype() && dtype != self.widest_kv_dtype() {
+            return Err(Error::input(format!(
+                "device `{}` cannot keep keys and values in {dtype}",
+                self.device_name()
+            )));
+        }
+        let layout = KvLayout { blocks, block_size: self.kv_block_size(), kv_heads, head_dim, dtype };
         let elements = [layout.block_size, kv_heads, head_dim].into_iter().fold(blocks, usize::saturating_mul);
         if elements == 0 || elements > isize::MAX as usize / 8 {
             return Err(Error::input(format!("a KV cache cannot have the size {layout:?}")));
@@ -310,43 +277,28 @@ impl Context {
         Ok(KvCache(Rc::new(KvState { owner: self.id(), id: unique_id(), layout, group, storage })))
     }
 
-    /// Copies a tensor to the device, and counts it.
-    pub fn upload(&self, tensor: &HostTensor) -> Result<Tensor> {
-        let tensor = self.upload_uncounted(tensor)?;
-        self.count_to_device(tensor.size_in_bytes());
-        Ok(tensor)
-    }
-
-    /// Copies a tensor to the host, and counts its [`Tensor::size_in_bytes`].
-    pub fn download(&self, tensor: &Tensor) -> Result<HostTensor> {
-        self.count_to_host(tensor.size_in_bytes());
-        self.download_uncounted(tensor)
-    }
-
     /// Ends a forward pass, of which `outputs` will be downloaded.
     pub fn finish_step(&self, outputs: &[&Tensor]) -> Result<()> {
         outputs.iter().try_for_each(|tensor| self.check_owner(tensor.owner))?;
         self.0.steps.set(self.steps() + 1);
-        self.device()?.finish_step(outputs)
+        self.waiting(|| self.device()?.finish_step(outputs))
     }
 
     /// Waits for all work that has been issued.
     pub fn sync(&self) -> Result<()> {
-        self.device()?.sync()
-    }
-
-    /// Shows every later call to `observers`, in order. A context takes them once.
-    pub fn observe(&self, observers: Vec<Rc<dyn Observer>>) -> Result<()> {
-        self.0.observers.set(observers).map_err(|_| Error::input("this context already has its observers"))
+        self.waiting(|| self.device()?.sync())
     }
 
     /// The counts so far.
     pub fn stats(&self) -> Stats {
         let counters = self.device().map(|device| device.counters()).unwrap_or_default();
+        let sites = self.0.sites.borrow();
         Stats {
-            ops: crate::stats::rows(self.device_name(), &self.0.sites.borrow()),
-            bytes_to_host: self.0.bytes_to_host.get(),
-            bytes_to_device: self.0.bytes_to_device.get(),
+            ops: stats::rows(self.device_name(), &sites),
+            provider_calls: sites.values().flat_map(|site| site.own()).map(|counts| counts.selections.get()).sum(),
+            replayed_steps: self.0.replayed_steps.get(),
+            bytes_to_host: self.0.door.bytes_to_host.get(),
+            bytes_to_device: self.0.door.bytes_to_device.get(),
             device_counters: counters.into_iter().collect(),
         }
     }
@@ -383,59 +335,4 @@ impl Context {
     pub(crate) fn steps(&self) -> u64 {
         self.0.steps.get()
     }
-
-    pub(crate) fn bytes_to_host(&self) -> u64 {
-        self.0.bytes_to_host.get()
-    }
-
-    pub(crate) fn count_to_device(&self, bytes: u64) {
-        self.0.bytes_to_device.update(|total| total + bytes);
-    }
-
-    pub(crate) fn count_to_host(&self, bytes: u64) {
-        self.0.bytes_to_host.update(|total| total + bytes);
-    }
-
-    pub(crate) fn upload_uncounted(&self, tensor: &HostTensor) -> Result<Tensor> {
-        Ok(TensorSpec::of(tensor.shape(), tensor.dtype()).tensor(self, self.device()?.upload(tensor)?))
-    }
-
-    pub(crate) fn download_uncounted(&self, tensor: &Tensor) -> Result<HostTensor> {
-        self.check_owner(tensor.owner)?;
-        let host = self.device()?.download(&*tensor.storage, tensor.shape)?;
-        if TensorSpec::of(host.shape(), host.dtype()) != TensorSpec::of(tensor.shape, tensor.dtype) {
-            return Err(Error::device(format!("the device returned {host:?} for the tensor {tensor:?}")));
-        }
-        Ok(host)
-    }
-
-    pub(crate) fn read_kv_uncounted(&self, cache: &KvCache, block: usize) -> Result<KvBlock> {
-        self.check_block(cache, block)?;
-        let data = self.device()?.read_kv(&**cache.0.storage.borrow(), block)?;
-        check_block_len(cache, &data).map_err(Error::device)?;
-        Ok(data)
-    }
-
-    pub(crate) fn write_kv_uncounted(&self, cache: &KvCache, block: usize, data: &KvBlock) -> Result<()> {
-        self.check_block(cache, block)?;
-        check_block_len(cache, data).map_err(Error::input)?;
-        self.device()?.write_kv(&mut **cache.0.storage.borrow_mut(), block, data)
-    }
-
-    fn check_block(&self, cache: &KvCache, block: usize) -> Result<()> {
-        self.check_owner(cache.0.owner)?;
-        if block < cache.layout().blocks {
-            Ok(())
-        } else {
-            Err(Error::input(format!("{cache:?} has no block {block}")))
-        }
-    }
-}
-
-fn check_block_len(cache: &KvCache, data: &KvBlock) -> Result<(), String> {
-    let (expected, keys, values) = (cache.layout().block_len(), data.keys.len(), data.values.len());
-    if keys == expected && values == expected {
-        return Ok(());
-    }
-    Err(format!("a block of {cache:?} has {expected} elements of keys and of values, found {keys} and {values}"))
 }

@@ -6,7 +6,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Error, GgmlType, HostTensor, HostWeight, KvBlock, KvLayout, Result, Shape, WeightRole};
+use crate::replay::Recording;
+use crate::{DType, Error, GgmlType, HostTensor, HostWeight, KvBlock, KvLayout, Result, Shape, Step, WeightRole};
 
 /// How exactly a device computes, which decides the limits that its results are held to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -166,6 +167,11 @@ pub trait Device: Sized + 'static {
         self.activation_dtype()
     }
 
+    /// Whether it keeps keys and values in `f32` for a model that asks, as [`KvLayout::dtype`] then says.
+    fn offers_f32_kv(&self) -> bool {
+        self.kv_dtype() == DType::F32
+    }
+
     /// Tokens in a KV block.
     fn kv_block_size(&self) -> usize {
         16
@@ -184,6 +190,20 @@ pub trait Device: Sized + 'static {
     /// Waits for all work that has been issued.
     fn sync(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// Which steps one recording can stand for, or `None` to run this one eagerly. See [`replay`](crate::replay).
+    ///
+    /// Steps share a recording only when they also have as many rows, sequences and rows that need logits. So the
+    /// bucket covers whatever else sizes a launch or a [`StepInput`](crate::replay::StepInput), such as a table's width.
+    fn bucket(&self, _step: &Step) -> Option<u64> {
+        None
+    }
+
+    /// Captures the work that `pass` issues, which has just run eagerly and need not run again. When `pass` fails, the
+    /// device ends the capture, returns the error, and stays usable.
+    fn record(&self, _pass: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Recording>> {
+        Err(Error::device("the device has buckets, but does not implement `Device::record`"))
     }
 
     /// Figures of its own for the stats, such as kernels compiled.

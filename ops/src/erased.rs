@@ -3,9 +3,10 @@
 use std::any::Any;
 use std::rc::Rc;
 
+use crate::replay::Recording;
 use crate::{
     DType, Device, DeviceInfo, Error, GgmlType, HostTensor, HostWeight, KvBlock, KvLayout, Precision, Result, Shape,
-    Tensor, WeightRole,
+    Step, Tensor, WeightRole,
 };
 
 /// The facts about a device that do not change while it is open.
@@ -13,6 +14,7 @@ pub(crate) struct DeviceTraits {
     pub(crate) precision: Precision,
     pub(crate) activation_dtype: DType,
     pub(crate) kv_dtype: DType,
+    pub(crate) offers_f32_kv: bool,
     pub(crate) kv_block_size: usize,
 }
 
@@ -45,6 +47,8 @@ pub(crate) trait AnyDevice: Any {
     fn write_kv(&self, cache: &mut dyn Any, block: usize, data: &KvBlock) -> Result<()>;
     fn finish_step(&self, outputs: &[&Tensor]) -> Result<()>;
     fn sync(&self) -> Result<()>;
+    fn bucket(&self, step: &Step) -> Option<u64>;
+    fn record(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Recording>>;
     fn counters(&self) -> Vec<(&'static str, u64)>;
     fn close(&self) -> Result<()>;
 }
@@ -65,6 +69,7 @@ impl<D: Device> AnyDevice for D {
             precision: self.precision(),
             activation_dtype: self.activation_dtype(),
             kv_dtype: self.kv_dtype(),
+            offers_f32_kv: self.offers_f32_kv(),
             kv_block_size: self.kv_block_size(),
         }
     }
@@ -106,12 +111,20 @@ impl<D: Device> AnyDevice for D {
     }
 
     fn finish_step(&self, outputs: &[&Tensor]) -> Result<()> {
-        let outputs: Vec<_> = outputs.iter().map(|tensor| typed(&*tensor.storage)).collect::<Result<_>>()?;
+        let outputs: Vec<_> = outputs.iter().map(|tensor| typed(tensor.stored())).collect::<Result<_>>()?;
         Device::finish_step(self, &outputs)
     }
 
     fn sync(&self) -> Result<()> {
         Device::sync(self)
+    }
+
+    fn bucket(&self, step: &Step) -> Option<u64> {
+        Device::bucket(self, step)
+    }
+
+    fn record(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Recording>> {
+        Device::record(self, pass)
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {

@@ -17,6 +17,8 @@ pub enum ErrorKind {
     Unavailable,
 }
 
+type Source = Box<dyn std::error::Error + Send + Sync>;
+
 /// An error from a context, a device or an op.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -24,7 +26,7 @@ pub enum Error {
     /// Bad input or usage.
     #[error("{0}")]
     #[non_exhaustive]
-    Input(String),
+    Input(String, #[source] Option<Source>),
     /// An argument has the wrong shape.
     #[error("`{argument}` is {found}, expected {expected}")]
     #[non_exhaustive]
@@ -39,11 +41,11 @@ pub enum Error {
     /// The device failed.
     #[error("{0}")]
     #[non_exhaustive]
-    Device(String),
+    Device(String, #[source] Option<Source>),
     /// The device cannot open on this machine.
     #[error("{0}")]
     #[non_exhaustive]
-    Unavailable(String),
+    Unavailable(String, #[source] Option<Source>),
     /// No provider took a call, and the context is strict.
     #[error("{op} at {site} would fall back to the host, which strict mode forbids: {reasons}")]
     #[non_exhaustive]
@@ -66,6 +68,7 @@ pub enum Error {
         /// The provider, once one had accepted.
         provider: Option<&'static str>,
         /// What went wrong.
+        #[source]
         cause: Box<Error>,
     },
 }
@@ -73,7 +76,7 @@ pub enum Error {
 impl Error {
     /// Bad input or usage: say what was found, what was expected and what to do.
     pub fn input(message: impl Into<String>) -> Self {
-        Self::Input(message.into())
+        Self::Input(message.into(), None)
     }
 
     /// An argument of the wrong shape.
@@ -83,20 +86,28 @@ impl Error {
 
     /// A failure of the device.
     pub fn device(message: impl Into<String>) -> Self {
-        Self::Device(message.into())
+        Self::Device(message.into(), None)
     }
 
     /// What this machine lacks to open the device.
     pub fn unavailable(reason: impl Into<String>) -> Self {
-        Self::Unavailable(reason.into())
+        Self::Unavailable(reason.into(), None)
+    }
+
+    /// Keeps the error that caused this one, for [`source`](std::error::Error::source). The message stays as it is.
+    pub fn with_source(mut self, cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        if let Self::Input(_, source) | Self::Device(_, source) | Self::Unavailable(_, source) = &mut self {
+            *source = Some(cause.into());
+        }
+        self
     }
 
     /// Who has to act.
     pub fn kind(&self) -> ErrorKind {
         match self {
-            Self::Input(_) | Self::Shape { .. } => ErrorKind::Input,
-            Self::Device(_) | Self::Strict { .. } => ErrorKind::Failed,
-            Self::Unavailable(_) => ErrorKind::Unavailable,
+            Self::Input(..) | Self::Shape { .. } => ErrorKind::Input,
+            Self::Device(..) | Self::Strict { .. } => ErrorKind::Failed,
+            Self::Unavailable(..) => ErrorKind::Unavailable,
             Self::Call { provider: Some(_), .. } => ErrorKind::Failed,
             Self::Call { cause, .. } => cause.kind(),
         }

@@ -15,7 +15,7 @@ pub(crate) enum Access<'a> {
 
 /// Gives an op's reference its arguments as host data, wherever they are.
 pub struct Host<'a> {
-    context: &'a Context,
+    pub(crate) context: &'a Context,
     access: Access<'a>,
     /// The class of the device with the weights read so far.
     pub(crate) precision: Precision,
@@ -32,6 +32,9 @@ impl<'a> Host<'a> {
 
     /// The values of a tensor.
     pub fn tensor(&mut self, tensor: &Tensor) -> Result<HostTensor> {
+        if let Some(staged) = tensor.as_staged() {
+            return Ok(staged.values.clone());
+        }
         match self.access {
             Access::Fallback => self.context.download(tensor),
             Access::Resident => self.context.download_uncounted(tensor),
@@ -56,7 +59,7 @@ impl<'a> Host<'a> {
     pub fn read_kv(&mut self, cache: &KvCache, block: usize) -> Result<KvBlock> {
         match &self.access {
             Access::Check(shadow) => return Ok(shadow.read(cache, block)),
-            Access::Fallback => self.context.count_to_host(self.block_bytes(cache)),
+            Access::Fallback => self.context.count_to_host(block_bytes(cache)),
             Access::Resident => {}
         }
         self.context.read_kv_uncounted(cache, block)
@@ -66,16 +69,16 @@ impl<'a> Host<'a> {
     pub fn write_kv(&mut self, cache: &KvCache, block: usize, data: KvBlock) -> Result<()> {
         match &mut self.access {
             Access::Check(shadow) => {
-                shadow.write(cache, block, data, self.context.kv_dtype());
+                shadow.write(cache, block, data, cache.layout().dtype);
                 return Ok(());
             }
-            Access::Fallback => self.context.count_to_device(self.block_bytes(cache)),
+            Access::Fallback => self.context.count_to_device(block_bytes(cache)),
             Access::Resident => {}
         }
         self.context.write_kv_uncounted(cache, block, &data)
     }
+}
 
-    fn block_bytes(&self, cache: &KvCache) -> u64 {
-        (2 * cache.layout().block_len() * self.context.kv_dtype().size()) as u64
-    }
+fn block_bytes(cache: &KvCache) -> u64 {
+    (2 * cache.layout().block_len() * cache.layout().dtype.size()) as u64
 }

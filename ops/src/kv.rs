@@ -6,7 +6,7 @@ use std::fmt;
 use std::rc::Rc;
 
 use crate::context::ContextId;
-use crate::{Error, Result, Step};
+use crate::{DType, Error, Result, Step};
 
 /// The logical size of a cache. Slot `s` is row `s % block_size` of block `s / block_size`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,6 +20,8 @@ pub struct KvLayout {
     pub kv_heads: usize,
     /// Features in a head.
     pub head_dim: usize,
+    /// The type of its keys and values: the device's own, or `f32` if the device offers that and the model asks.
+    pub dtype: DType,
 }
 
 impl KvLayout {
@@ -105,7 +107,7 @@ impl KvCache {
 
 impl fmt::Debug for KvCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let KvLayout { blocks, block_size, kv_heads, head_dim } = self.layout();
+        let KvLayout { blocks, block_size, kv_heads, head_dim, .. } = self.layout();
         write!(f, "kv[{blocks}, {block_size}, {kv_heads}, {head_dim}]")
     }
 }

@@ -21,6 +21,7 @@ mod context;
 mod device;
 mod erased;
 mod error;
+pub mod fused;
 mod ggml;
 mod host;
 #[doc(hidden)]
@@ -29,25 +30,31 @@ mod kv;
 mod observer;
 mod op;
 mod ops;
+mod options;
+mod output;
 mod provider;
 mod reference;
 pub mod registry;
+pub mod replay;
 mod selector;
 mod stats;
 mod step;
 mod tensor;
+mod transfer;
 mod weight;
 
 pub use bytes::{ByteSource, Bytes};
-pub use context::{Context, ContextOptions, ProviderStatus};
+pub use context::{Context, ProviderStatus};
 pub use device::{Device, DeviceInfo, DeviceOptions, Platform, Precision};
 pub use error::{Error, ErrorKind, Result};
 pub use ggml::{GgmlRun, GgmlType, GgmlWeight};
 pub use host::Host;
 pub use kv::{KvBlock, KvCache, KvLayout};
 pub use observer::{CallEvent, Observer};
-pub use op::{Op, Output, TensorSpec};
+pub use op::Op;
 pub use ops::*;
+pub use options::ContextOptions;
+pub use output::{Output, TensorSpec};
 pub use provider::{Call, Decline, Provider, Unavailable};
 pub use reference::REFERENCE_DEVICE;
 pub use selector::{HOST_PROVIDER, Site};
@@ -58,3 +65,5 @@ pub use weight::{AffineWeight, HostWeight, Weight, WeightRole};
 
 #[doc(hidden)]
 pub use inventory as __inventory;
+#[doc(hidden)]
+pub use observer::Monitor as __Monitor;

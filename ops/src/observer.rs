@@ -1,10 +1,13 @@
 //! The one hook that timing, tracing and diff hang on.
 
+use std::cell::{Cell, OnceCell, RefCell};
+use std::fmt;
+use std::rc::Rc;
 use std::time::Instant;
 
 use crate::conformance::{Deviation, Expected, ShadowKv};
 use crate::inspect::Operands;
-use crate::{Context, Op, Result, Tensor};
+use crate::{Context, Error, HostTensor, Op, Result, Tensor};
 
 /// Sees each call of a context just after it ran. See [`Context::observe`].
 pub trait Observer {
@@ -12,18 +15,80 @@ pub trait Observer {
     fn observe(&self, call: &CallEvent<'_>) -> Result<()>;
 }
 
+/// Is told what the device is doing, so that a crash or a hang can be placed. Unlike an observer it changes nothing.
+pub trait Monitor {
+    /// The device is given `work`, or else is waited for. Spans nest.
+    fn enter(&self, work: Option<fmt::Arguments<'_>>);
+    /// The innermost span has ended.
+    fn leave(&self);
+}
+
+#[derive(Default)]
+pub(crate) struct Watch {
+    /// Whether there is an observer or a monitor: all that an unwatched call reads.
+    pub(crate) is_on: Cell<bool>,
+    pub(crate) observers: RefCell<Vec<Rc<dyn Observer>>>,
+    is_taken: Cell<bool>,
+    monitor: OnceCell<Rc<dyn Monitor>>,
+}
+
+impl Watch {
+    fn replace(&self, observers: Vec<Rc<dyn Observer>>) -> Vec<Rc<dyn Observer>> {
+        self.is_on.set(!observers.is_empty() || self.monitor.get().is_some());
+        self.observers.replace(observers)
+    }
+}
+
+impl Context {
+    /// Shows every later call to `observers`, in order, which makes every step eager. A context takes them once.
+    pub fn observe(&self, observers: Vec<Rc<dyn Observer>>) -> Result<()> {
+        if self.0.watch.is_taken.replace(true) {
+            return Err(Error::input("this context already has its observers"));
+        }
+        self.0.watch.replace(observers);
+        Ok(())
+    }
+
+    /// Runs `work` with these observers, or none, in place of the context's own.
+    pub fn observing<T>(&self, observers: Vec<Rc<dyn Observer>>, work: impl FnOnce() -> T) -> T {
+        let _restore = scopeguard::guard(self.0.watch.replace(observers), |own| drop(self.0.watch.replace(own)));
+        work()
+    }
+
+    /// Whether calls are shown to an observer.
+    pub fn is_observed(&self) -> bool {
+        !self.0.watch.observers.borrow().is_empty()
+    }
+
+    #[doc(hidden)]
+    pub fn __monitor(&self, monitor: Rc<dyn Monitor>) {
+        self.0.watch.monitor.get_or_init(|| monitor);
+        self.0.watch.is_on.set(true);
+    }
+
+    pub(crate) fn doing<T>(&self, what: Option<fmt::Arguments<'_>>, work: impl FnOnce() -> T) -> T {
+        let monitor = self.0.watch.monitor.get().inspect(|monitor| monitor.enter(what));
+        let _leave = monitor.map(|monitor| scopeguard::guard((), |()| monitor.leave()));
+        work()
+    }
+
+    pub(crate) fn waiting<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.doing(None, work)
+    }
+}
+
 /// A call's arguments without their op's type.
 pub(crate) trait AnyCall {
     fn arguments(&self) -> String;
     fn operands(&self, context: &Context) -> Result<Operands>;
-    fn replay(&self, context: &Context, shadow: &mut ShadowKv) -> Result<Expected>;
+    fn expected(&self, context: &Context, shadow: &mut ShadowKv) -> Result<Expected>;
 }
 
-pub(crate) struct Replay<'r, 'a, O: Op> {
+pub(crate) struct TypedCall<'r, 'a, O: Op> {
     pub(crate) args: &'r O::Args<'a>,
 }
 
-impl<O: Op> AnyCall for Replay<'_, '_, O> {
+impl<O: Op> AnyCall for TypedCall<'_, '_, O> {
     fn arguments(&self) -> String {
         // The name of the arguments' type says nothing that the op's name does not.
         let text = format!("{:?}", self.args);
@@ -35,7 +100,7 @@ impl<O: Op> AnyCall for Replay<'_, '_, O> {
         Operands::of::<O>(context, self.args)
     }
 
-    fn replay(&self, context: &Context, shadow: &mut ShadowKv) -> Result<Expected> {
+    fn expected(&self, context: &Context, shadow: &mut ShadowKv) -> Result<Expected> {
         Expected::of::<O>(context, self.args, shadow)
     }
 }
@@ -48,7 +113,7 @@ pub struct CallEvent<'a> {
     pub(crate) provider: &'static str,
     pub(crate) start: Instant,
     pub(crate) call: &'a dyn AnyCall,
-    pub(crate) output: Option<&'a Tensor>,
+    pub(crate) outputs: &'a [&'a Tensor],
 }
 
 impl CallEvent<'_> {
@@ -84,13 +149,18 @@ impl CallEvent<'_> {
 
     /// Waits until the device has done the call, which a time for it needs.
     pub fn wait(&self) -> Result<()> {
-        self.context.device()?.finish_step(self.output.as_slice())?;
+        self.context.waiting(|| self.context.device()?.finish_step(self.outputs))?;
         self.context.sync()
+    }
+
+    /// The values of the call's outputs. These transfers are not counted.
+    pub fn outputs(&self) -> Result<Vec<HostTensor>> {
+        self.outputs.iter().map(|tensor| self.context.download_uncounted(tensor)).collect()
     }
 
     /// Runs the reference on the device's own input tensors, with the checkpoint's weights and the caches of `shadow`,
     /// and finds the element where the device is furthest from it. None of these transfers is counted.
     pub fn compare(&self, shadow: &mut ShadowKv) -> Result<Deviation> {
-        self.call.replay(self.context, shadow)?.compare(self.context, self.output, shadow)
+        self.call.expected(self.context, shadow)?.compare(self.context, self.outputs, shadow)
     }
 }

@@ -5,8 +5,8 @@ use std::cell::{Ref, RefMut};
 use std::fmt;
 use std::rc::Rc;
 
+use crate::context::ContextId;
 use crate::erased::{foreign, typed};
-use crate::step::Derived;
 use crate::{Context, Device, Error, HostTensor, KvCache, Op, Output, Result, Step, Tensor, Weight};
 
 /// Runs the op `O` on a device. Register it with [`register_provider!`](crate::register_provider).
@@ -19,6 +19,9 @@ pub trait Provider<O: Op>: 'static {
 
     /// The selector asks higher priorities first, and equal ones in the order of their names.
     const PRIORITY: i32 = 0;
+
+    /// Whether it is meant for some calls only, above a general provider. Its no is then a skip, and not a decline.
+    const SPECIALIST: bool = false;
 
     /// Whether this machine has what it needs. It is asked once, and a no is not a decline.
     fn available(_device: &Self::Device) -> Result<(), Unavailable> {
@@ -91,7 +94,7 @@ impl<'a, D: Device> Call<'a, D> {
     #[inline]
     pub fn tensor<'t>(&self, tensor: &'t Tensor) -> Result<&'t D::Tensor> {
         self.context.check_owner(tensor.owner)?;
-        typed(&*tensor.storage)
+        tensor.storage.downcast_ref().map_or_else(|| typed(tensor.stored()), Ok)
     }
 
     /// A weight as [`Device::prepare_weight`] left it.
@@ -118,21 +121,34 @@ impl<'a, D: Device> Call<'a, D> {
     }
 
     /// The device's own form of a part of `step` (positions, a block table, a mask). `derive` runs once a step for
-    /// each type `T` and `key`, however many layers ask.
+    /// each type `T` and `key`, however many layers ask. A device that replays uploads through
+    /// [`Call::step_input`] instead.
     pub fn per_step<T: 'static>(&self, step: &Step, key: u64, derive: impl FnOnce() -> Result<T>) -> Result<Rc<T>> {
+        self.per_step_by(step, key, derive)
+    }
+
+    /// [`Call::per_step`] with a key of any type.
+    pub fn per_step_by<K: PartialEq + 'static, T: 'static>(
+        &self,
+        step: &Step,
+        key: K,
+        derive: impl FnOnce() -> Result<T>,
+    ) -> Result<Rc<T>> {
+        type Entry<K, T> = (ContextId, K, Rc<T>);
         let owner = self.context.id();
-        let matches = |entry: &&Derived| entry.owner == owner && entry.key == key && entry.value.is::<T>();
-        let known = step.derived.borrow().iter().find(matches).map(|entry| entry.value.clone());
-        if let Some(value) = known.and_then(|value| value.downcast().ok()) {
-            return Ok(value);
+        for entry in step.derived.borrow().iter().filter_map(|entry| entry.downcast_ref::<Entry<K, T>>()) {
+            if entry.0 == owner && entry.1 == key {
+                return Ok(entry.2.clone());
+            }
         }
         let value = Rc::new(derive()?);
-        step.derived.borrow_mut().push(Derived { owner, key, value: value.clone() });
+        step.derived.borrow_mut().push(Box::new((owner, key, value.clone())));
         Ok(value)
     }
 
     /// Uploads what depends only on config and positions, and counts it.
     pub fn upload(&self, tensor: &HostTensor) -> Result<D::Tensor> {
+        self.context.door()?;
         self.count_upload(tensor.bytes().len());
         self.device.upload(tensor)
     }

@@ -2,18 +2,23 @@
 //!
 //! The linker drops a crate that nothing names, and its registrations with it: write `use my_backend as _;`.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
+use std::collections::HashMap;
+use std::sync::LazyLock;
 
 use crate::conformance::Case;
 use crate::erased::{AnyDevice, typed};
 use crate::selector::Candidate;
 use crate::{Device, DeviceOptions, Error, Op, Provider, Result, Unavailable};
 
-/// Registers an [`Op`]: `register_op!(Gelu);`
+/// What goes before the name of a built-in op when another crate has an op of that name.
+pub(crate) const BUILT_IN: &str = "opsel::";
+
+/// Registers an [`Op`], or a [`FusedOp`](crate::fused::FusedOp): `register_op!(Gelu);`
 #[macro_export]
 macro_rules! register_op {
     ($op:ty) => {
-        $crate::__inventory::submit! { $crate::registry::OpEntry::of::<$op>() }
+        $crate::__inventory::submit! { $crate::registry::OpEntry::of::<$op>(::core::module_path!()) }
     };
 }
 
@@ -35,19 +40,31 @@ macro_rules! register_provider {
 
 /// A registered op.
 pub struct OpEntry {
+    id: TypeId,
     name: &'static str,
+    module: &'static str,
+    is_fused: bool,
     cases: fn() -> Vec<Case>,
 }
 
 impl OpEntry {
     #[doc(hidden)]
-    pub const fn of<O: Op>() -> Self {
-        Self { name: O::NAME, cases: O::cases }
+    pub const fn of<O: Op>(module: &'static str) -> Self {
+        Self { id: TypeId::of::<O>(), name: O::NAME, module, is_fused: O::IS_FUSED, cases: O::cases }
     }
 
-    /// The op's name.
+    /// The op's name, as [`name_of`] gives it.
     pub fn name(&self) -> &'static str {
-        self.name
+        resolve(self.id, self.name)
+    }
+
+    /// Whether it is a [`FusedOp`](crate::fused::FusedOp), which runs as its parts where it has no provider.
+    pub fn is_fused(&self) -> bool {
+        self.is_fused
+    }
+
+    fn is_built_in(&self) -> bool {
+        self.module.starts_with(concat!(env!("CARGO_CRATE_NAME"), "::"))
     }
 
     /// The op's conformance cases.
@@ -93,6 +110,8 @@ impl DeviceEntry {
 
 /// A registered provider.
 pub struct ProviderEntry {
+    pub(crate) op_id: TypeId,
+    pub(crate) is_fused: bool,
     op: &'static str,
     device: &'static str,
     name: &'static str,
@@ -106,6 +125,8 @@ impl ProviderEntry {
     #[doc(hidden)]
     pub const fn of<O: Op, P: Provider<O>>() -> Self {
         Self {
+            op_id: TypeId::of::<O>(),
+            is_fused: O::IS_FUSED,
             op: O::NAME,
             device: <P::Device as Device>::NAME,
             name: P::NAME,
@@ -119,7 +140,7 @@ impl ProviderEntry {
 
     /// The name of its op.
     pub fn op(&self) -> &'static str {
-        self.op
+        resolve(self.op_id, self.op)
     }
 
     /// The name of its device.
@@ -142,10 +163,34 @@ inventory::collect!(OpEntry);
 inventory::collect!(DeviceEntry);
 inventory::collect!(ProviderEntry);
 
+/// The name of `O` in stats, reports and `--disable`. Ops match by type, and an outside op keeps its name: a built-in
+/// that it shadows is `opsel::NAME`.
+pub fn name_of<O: Op>() -> &'static str {
+    resolve(TypeId::of::<O>(), O::NAME)
+}
+
+fn resolve(id: TypeId, name: &'static str) -> &'static str {
+    static SHADOWED: LazyLock<HashMap<TypeId, String>> = LazyLock::new(|| {
+        let all = || inventory::iter::<OpEntry>();
+        let is_shadowed = |op: &&OpEntry| op.is_built_in() && all().any(|it| it.name == op.name && !it.is_built_in());
+        all().filter(is_shadowed).map(|op| (op.id, format!("{BUILT_IN}{}", op.name))).collect()
+    });
+    SHADOWED.get(&id).map_or(name, String::as_str)
+}
+
+/// Refuses an op that skipped registration, since it would also skip conformance.
+pub(crate) fn require<O: Op>() -> Result<()> {
+    match op(name_of::<O>()) {
+        Ok(entry) if entry.id == TypeId::of::<O>() => Ok(()),
+        Ok(_) => Err(Error::input(format!("the op `{}` is not the registered one (see `register_op!`)", O::NAME))),
+        Err(error) => Err(Error::input(format!("{error} (see `register_op!`)"))),
+    }
+}
+
 /// Every op, by name.
 pub fn ops() -> Vec<&'static OpEntry> {
     let mut ops: Vec<_> = inventory::iter::<OpEntry>().collect();
-    ops.sort_by_key(|op| op.name);
+    ops.sort_by_key(|op| op.name());
     ops
 }
 
@@ -159,7 +204,7 @@ pub fn devices() -> Vec<&'static DeviceEntry> {
 /// A device's providers, by op and then in the order that the selector asks them.
 pub fn providers(device: &str) -> Vec<&'static ProviderEntry> {
     let mut providers: Vec<_> = inventory::iter::<ProviderEntry>().filter(|entry| entry.device == device).collect();
-    providers.sort_by_key(|entry| (entry.op, std::cmp::Reverse(entry.priority), entry.name));
+    providers.sort_by_key(|entry| (entry.op(), std::cmp::Reverse(entry.priority), entry.name));
     providers
 }
 
@@ -167,7 +212,7 @@ pub fn providers(device: &str) -> Vec<&'static ProviderEntry> {
 pub fn op(name: &str) -> Result<&'static OpEntry> {
     let ops = ops();
     let plain = name.strip_prefix('k').filter(|rest| rest.starts_with(char::is_uppercase)).unwrap_or(name);
-    only("op", plain, &ops, |op| op.name)
+    only("op", plain, &ops, OpEntry::name)
 }
 
 /// The device of this name.

@@ -6,7 +6,7 @@ use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 
-use crate::context::ContextId;
+use crate::replay::AnyInput;
 use crate::{Error, Result};
 
 /// Where a sequence's tokens are in a cache. Blocks wholly behind a window may be gone from the front.
@@ -103,12 +103,6 @@ struct KvGroup {
     max_block: u32,
 }
 
-pub(crate) struct Derived {
-    pub(crate) owner: ContextId,
-    pub(crate) key: u64,
-    pub(crate) value: Rc<dyn Any>,
-}
-
 /// A ragged batch: the sequences' tokens, one after another, are the rows of every activation in the pass.
 pub struct Step {
     sequences: Vec<Sequence>,
@@ -119,7 +113,9 @@ pub struct Step {
     groups: Vec<KvGroup>,
     max_token: u32,
     max_position: u32,
-    pub(crate) derived: RefCell<Vec<Derived>>,
+    /// What providers have made of it.
+    pub(crate) derived: RefCell<Vec<Box<dyn Any>>>,
+    pub(crate) inputs: RefCell<Vec<Rc<dyn AnyInput>>>,
 }
 
 impl Step {
@@ -152,6 +148,7 @@ impl Step {
             max_token: tokens.iter().copied().max().unwrap_or(0),
             max_position: positions.iter().copied().max().unwrap_or(0),
             derived: RefCell::default(),
+            inputs: RefCell::default(),
             sequences,
             block_size,
             tokens,

@@ -2,13 +2,14 @@
 
 use std::any::Any;
 use std::borrow::Cow;
+use std::cell::OnceCell;
 use std::fmt;
 use std::rc::Rc;
 
 use half::{bf16, f16};
 
 use crate::context::ContextId;
-use crate::{Bytes, Error, Result};
+use crate::{Bytes, Context, Error, Result, TensorSpec};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -142,6 +143,26 @@ impl Tensor {
     pub(crate) fn share(&self) -> Self {
         Self { storage: self.storage.clone(), ..*self }
     }
+
+    pub(crate) fn staged(context: &Context, values: HostTensor) -> Self {
+        TensorSpec::of(values.shape, values.dtype).tensor(context, Rc::new(Staged { values, placed: OnceCell::new() }))
+    }
+
+    pub(crate) fn as_staged(&self) -> Option<&Staged> {
+        self.storage.downcast_ref()
+    }
+
+    /// The device's storage.
+    pub(crate) fn stored(&self) -> &dyn Any {
+        &*self.as_staged().and_then(|staged| staged.placed.get()).unwrap_or(self).storage
+    }
+}
+
+/// The storage of a tensor whose values the host knows: what passes between the references of a fused op, and a
+/// case's input, which reaches the device only just before the call.
+pub(crate) struct Staged {
+    pub(crate) values: HostTensor,
+    pub(crate) placed: OnceCell<Tensor>,
 }
 
 impl fmt::Debug for Tensor {

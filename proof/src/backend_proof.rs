@@ -7,6 +7,8 @@ use opsel_models::{OpCount, OpCounts, Usage};
 use opsel_ops::Stats;
 use serde::Serialize;
 
+const SPECIALIST: &str = " (if it is meant for some calls only, say `const SPECIALIST: bool = true`)";
+
 /// One op's calls, as declared and as counted.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -60,7 +62,10 @@ impl BackendProof {
         for row in stats.ops.iter() {
             let what =
                 if row.fallbacks > 0 { "fell back".to_owned() } else { format!("was declined by {}", row.provider) };
-            problems.extend(row.reasons.iter().map(|(reason, count)| format!("{} {what} {count}×: {reason}", row.op)));
+            let was_served = row.declines > ops.iter().find(|op| op.op == row.op).map_or(0, |op| op.fallbacks);
+            let advice = if was_served { SPECIALIST } else { "" };
+            problems
+                .extend(row.reasons.iter().map(|(why, count)| format!("{} {what} {count}×: {why}{advice}", row.op)));
         }
         for OpTally { op, expected, selections, fallbacks, .. } in &ops {
             if selections + fallbacks != *expected {

@@ -113,7 +113,7 @@ pub fn conform(context: &Context, options: &ConformOptions) -> Result<ConformRep
     let (mut results, mut without_provider, mut not_run) = (Vec::new(), Vec::new(), Vec::new());
     for op in ops {
         if !providers.iter().any(|status| status.op == op.name() && status.available) {
-            without_provider.push(op.name());
+            without_provider.extend((!op.is_fused()).then(|| op.name()));
             continue;
         }
         for case in op.cases().iter().filter(|case| options.case.as_deref().is_none_or(|id| id == case.id())) {
@@ -125,13 +125,27 @@ pub fn conform(context: &Context, options: &ConformOptions) -> Result<ConformRep
                 // An error inside a simulator can end the process, and then this line says where.
                 tracing::info!("{} {}", op.name(), case.id());
             }
-            results.extend(case.run(op.name(), context).into_iter().map(|(provider, outcome)| {
-                let (status, worst, reason) = classify(outcome);
-                let rerun = format!("{command} --op {} --case {}", op.name(), case.id());
-                let (op, real_shape, rerun) =
-                    (op.name(), case.is_real_shape(), (status == CaseStatus::Failed).then_some(rerun));
-                CaseResult { op, provider, case: case.id().to_owned(), real_shape, status, worst, reason, rerun }
-            }));
+            results.extend(
+                case.run(op.name(), context)
+                    .into_iter()
+                    .filter(|(_, outcome)| !matches!(outcome, Outcome::Skipped))
+                    .map(|(provider, outcome)| {
+                        let (status, worst, reason) = classify(outcome);
+                        let rerun = format!("{command} --op {} --case {}", op.name(), case.id());
+                        let (op, real_shape, rerun) =
+                            (op.name(), case.is_real_shape(), (status == CaseStatus::Failed).then_some(rerun));
+                        CaseResult {
+                            op,
+                            provider,
+                            case: case.id().to_owned(),
+                            real_shape,
+                            status,
+                            worst,
+                            reason,
+                            rerun,
+                        }
+                    }),
+            );
         }
     }
     let with = |status| results.iter().filter(move |result: &&CaseResult| result.status == status);

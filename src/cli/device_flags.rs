@@ -32,6 +32,12 @@ pub(super) struct DeviceFlags {
     /// Make a provider unavailable, for one op or for all; OP:* names all of an op's
     #[arg(long, global = true, value_name = "[OP:]PROVIDER")]
     disable: Vec<String>,
+    /// Run every fused op as its parts
+    #[arg(long, global = true)]
+    no_fuse: bool,
+    /// Run every step eagerly, on a device that would replay recorded ones
+    #[arg(long, global = true)]
+    no_replay: bool,
     /// Run an architecture that the device does not list
     #[arg(long, global = true)]
     pub(super) allow_unlisted: bool,
@@ -63,7 +69,7 @@ impl DeviceFlags {
 
     /// What the flags ask of their own device, and the defaults for any other.
     pub(super) fn options_for(&self, device: &str) -> ContextOptions {
-        let mut options = ContextOptions::new(device).strict(self.strict);
+        let mut options = ContextOptions::new(device).strict(self.strict).fuse(!self.no_fuse).replay(!self.no_replay);
         if let Some(threads) = self.threads {
             options = options.threads(threads.into());
         }

@@ -14,7 +14,7 @@ pub(super) fn run(flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure
         (device.name(), providers)
     })?;
     let mut rows = Vec::new();
-    for op in registry::ops().iter().map(|op| op.name()) {
+    for (op, is_fused) in registry::ops().iter().map(|op| (op.name(), op.is_fused())) {
         for (device, providers) in &by_device {
             let row = |provider: &str, priority: String, status: &str| {
                 [op.to_owned(), (*device).to_owned(), provider.to_owned(), priority, status.to_owned()]
@@ -24,7 +24,8 @@ pub(super) fn run(flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure
                 row(status.provider, status.priority.to_string(), status.reason.as_deref().unwrap_or("available"))
             }));
             if rows.len() == before {
-                rows.push(row("-", String::new(), "no provider: falls back to the host"));
+                let instead = if is_fused { "runs as its parts" } else { "falls back to the host" };
+                rows.push(row("-", String::new(), &format!("no provider: {instead}")));
             }
         }
     }

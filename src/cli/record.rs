@@ -40,10 +40,25 @@ impl RecordFlags {
 fn stats_table(stats: &Stats) -> String {
     let rows = stats.ops.iter().map(|row| {
         let reasons: Vec<_> = row.reasons.iter().map(|(reason, count)| format!("{count}× {reason}")).collect();
-        let [selections, declines, fallbacks] = [row.selections, row.declines, row.fallbacks].map(|n| n.to_string());
-        [row.op.into(), row.device.into(), row.provider.into(), selections, declines, fallbacks, reasons.join("; ")]
+        let [selections, declines, fallbacks, fused, skips] =
+            [row.selections, row.declines, row.fallbacks, row.fused, row.skips].map(|n| n.to_string());
+        [
+            row.op.into(),
+            row.device.into(),
+            row.provider.into(),
+            selections,
+            declines,
+            fallbacks,
+            fused,
+            skips,
+            reasons.join("; "),
+        ]
     });
-    let mut text = table::render(["op", "device", "provider", "selections", "declines", "fallbacks", "reasons"], rows);
+    let mut text = table::render(
+        ["op", "device", "provider", "selections", "declines", "fallbacks", "fused", "skips", "reasons"],
+        rows,
+    );
+    text += &format!("provider calls: {}; replayed steps: {}\n", stats.provider_calls, stats.replayed_steps);
     text += &format!("bytes to the device: {}; to the host: {}\n", stats.bytes_to_device, stats.bytes_to_host);
     text.extend(stats.device_counters.iter().map(|(name, count)| format!("{name}: {count}\n")));
     text

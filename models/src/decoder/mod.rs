@@ -4,12 +4,12 @@ mod config;
 
 use opsel_ops::{
     Add, AddArgs, Embedding, GatherRows, GatherRowsArgs, KvCache, Matmul, PagedAttention, ReshapeAndCache, Result,
-    RmsNorm, SiluAndMul, SiluAndMulArgs, Site, Step, Tensor,
+    RmsNorm, SiluAndMul, Site, Step, Tensor,
 };
 
+use crate::blocks::{GatedMlp, ResidualNorm, SelfAttention};
 use crate::{
-    Architecture, Attention, KvSpec, Linear, Loader, Model, ModelSpec, Norm, OpCounts, Rope, Rotary, TokenEmbedding,
-    register_architecture,
+    Architecture, KvSpec, Linear, Loader, Model, ModelSpec, Norm, OpCounts, Rope, TokenEmbedding, register_architecture,
 };
 use config::{DecoderConfig, Family};
 
@@ -20,60 +20,38 @@ register_architecture!("Qwen3ForCausalLM", "qwen3", |config| DecoderConfig::pars
 struct Decoder {
     embed_tokens: TokenEmbedding,
     layers: Vec<Layer>,
+    last_residual: Site<Add>,
     logit_rows: Site<GatherRows>,
     norm: Norm,
     lm_head: Linear,
 }
 
 struct Layer {
-    input_norm: Norm,
-    q_proj: Linear,
-    k_proj: Linear,
-    v_proj: Linear,
-    qk_norm: Option<(Norm, Norm)>,
-    q_rope: Rotary,
-    k_rope: Rotary,
-    attention: Attention,
-    o_proj: Linear,
-    attention_residual: Site<Add>,
-    mlp_norm: Norm,
-    gate_proj: Linear,
-    up_proj: Linear,
-    activation: Site<SiluAndMul>,
-    down_proj: Linear,
-    mlp_residual: Site<Add>,
+    input_norm: ResidualNorm,
+    attention: SelfAttention,
+    mlp_norm: ResidualNorm,
+    mlp: GatedMlp,
 }
 
 impl Model for Decoder {
     fn forward(&self, step: &Step, caches: &[KvCache]) -> Result<Option<Tensor>> {
-        let mut x = self.embed_tokens.forward(step)?;
+        let (mut x, mut branch) = (self.embed_tokens.forward(step)?, None);
         for (layer, cache) in self.layers.iter().zip(caches) {
-            x = layer.attention_residual.call(AddArgs::new(&x, &layer.attend(&x, cache, step)?))?;
-            x = layer.mlp_residual.call(AddArgs::new(&x, &layer.mlp(&x)?))?;
+            let attended = layer.attention.forward(&layer.input_norm.forward(&mut x, branch)?, cache, step)?;
+            branch = Some(layer.mlp.forward(&layer.mlp_norm.forward(&mut x, Some(attended))?)?);
+        }
+        if let Some(branch) = branch {
+            x = self.last_residual.call(AddArgs::new(&x, &branch))?;
         }
         if step.logit_rows().is_empty() {
             return Ok(None);
         }
-        let x = self.logit_rows.call(GatherRowsArgs::new(&x, step.logit_rows()))?;
+        let x = self.logit_rows.call(GatherRowsArgs::logit_rows(&x, step))?;
         self.lm_head.forward(&self.norm.forward(&x)?).map(Some)
     }
-}
 
-impl Layer {
-    fn attend(&self, x: &Tensor, cache: &KvCache, step: &Step) -> Result<Tensor> {
-        let x = self.input_norm.forward(x)?;
-        let (mut q, mut k, v) = (self.q_proj.forward(&x)?, self.k_proj.forward(&x)?, self.v_proj.forward(&x)?);
-        if let Some((q_norm, k_norm)) = &self.qk_norm {
-            (q, k) = (q_norm.forward(&q)?, k_norm.forward(&k)?);
-        }
-        (q, k) = (self.q_rope.forward(&q, step)?, self.k_rope.forward(&k, step)?);
-        self.o_proj.forward(&self.attention.forward(&q, &k, &v, cache, step)?)
-    }
-
-    fn mlp(&self, x: &Tensor) -> Result<Tensor> {
-        let x = self.mlp_norm.forward(x)?;
-        let (gate, up) = (self.gate_proj.forward(&x)?, self.up_proj.forward(&x)?);
-        self.down_proj.forward(&self.activation.call(SiluAndMulArgs::new(&gate, &up))?)
+    fn replay_key(&self, _: &Step) -> Option<u64> {
+        Some(0)
     }
 }
 
@@ -108,6 +86,7 @@ impl Architecture for DecoderConfig {
         Ok(Box::new(Decoder {
             embed_tokens: loader.embedding("embed_tokens", table, self.hidden_size)?,
             layers: (0..self.layers).map(|index| self.load_layer(loader, &rope, index)).collect::<Result<_>>()?,
+            last_residual: residual_before(loader, self.layers)?,
             logit_rows: loader.site("logit_rows")?,
             norm: loader.norm("norm", "model.norm", self.hidden_size, self.rms_norm_eps)?,
             lm_head: loader.linear("lm_head", head, self.hidden_size, self.vocab_size)?,
@@ -124,26 +103,31 @@ impl DecoderConfig {
         let norm = |module, len| loader.norm(&site(module), &stored(module), len, self.rms_norm_eps);
         let (hidden, inner) = (self.hidden_size, self.intermediate_size);
         let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
+        let qkv = [
+            linear("self_attn.q_proj", hidden, queries)?,
+            linear("self_attn.k_proj", hidden, keys)?,
+            linear("self_attn.v_proj", hidden, keys)?,
+        ];
+        let qk_norm = match self.qk_norm {
+            true => Some([norm("self_attn.q_norm", self.head_dim)?, norm("self_attn.k_norm", self.head_dim)?]),
+            false => None,
+        };
+        let ropes = [rope.site(&site("q_rope"))?, rope.site(&site("k_rope"))?];
+        let (attention, o_proj) = (loader.attention(&prefix, index)?, linear("self_attn.o_proj", queries, hidden)?);
+        let (gate, up) = (linear("mlp.gate_proj", hidden, inner)?, linear("mlp.up_proj", hidden, inner)?);
         Ok(Layer {
-            input_norm: norm("input_layernorm", hidden)?,
-            q_proj: linear("self_attn.q_proj", hidden, queries)?,
-            k_proj: linear("self_attn.k_proj", hidden, keys)?,
-            v_proj: linear("self_attn.v_proj", hidden, keys)?,
-            qk_norm: match self.qk_norm {
-                true => Some((norm("self_attn.q_norm", self.head_dim)?, norm("self_attn.k_norm", self.head_dim)?)),
-                false => None,
-            },
-            q_rope: rope.site(&site("q_rope"))?,
-            k_rope: rope.site(&site("k_rope"))?,
-            attention: loader.attention(&prefix, index)?,
-            o_proj: linear("self_attn.o_proj", queries, hidden)?,
-            attention_residual: loader.site(site("attention_residual"))?,
-            mlp_norm: norm("post_attention_layernorm", hidden)?,
-            gate_proj: linear("mlp.gate_proj", hidden, inner)?,
-            up_proj: linear("mlp.up_proj", hidden, inner)?,
-            activation: loader.site(site("activation"))?,
-            down_proj: linear("mlp.down_proj", inner, hidden)?,
-            mlp_residual: loader.site(site("mlp_residual"))?,
+            input_norm: ResidualNorm::new(&residual_before(loader, index)?, norm("input_layernorm", hidden)?)?,
+            attention: SelfAttention::new(qkv, qk_norm, ropes, attention, o_proj)?,
+            mlp_norm: ResidualNorm::new(
+                &loader.site(site("attention_residual"))?,
+                norm("post_attention_layernorm", hidden)?,
+            )?,
+            mlp: GatedMlp::new(gate, up, &loader.site(site("activation"))?, linear("mlp.down_proj", inner, hidden)?)?,
         })
     }
+}
+
+/// The site that adds the MLP of the layer before `layer` to the stream. The first layer never calls its own.
+fn residual_before(loader: &Loader<'_>, layer: usize) -> Result<Site<Add>> {
+    loader.site(format!("layers.{}.mlp_residual", layer.saturating_sub(1)))
 }

@@ -10,7 +10,10 @@ mod sampling;
 use std::cell::{OnceCell, RefCell};
 use std::thread;
 
-use opsel_ops::{Context, Error, GreedyArgmax, GreedyArgmaxArgs, HostTensor, KvCache, Result, Shape, Site, Step};
+use opsel_ops::replay::Replayer;
+use opsel_ops::{
+    Context, Error, GreedyArgmax, GreedyArgmaxArgs, HostTensor, KvCache, Result, Shape, Site, Step, Tensor,
+};
 use serde::Serialize;
 
 use crate::{Checkpoint, Loader, Model, ModelSpec, OpCounts, Rope, RopePath};
@@ -107,6 +110,8 @@ pub struct Usage {
 
 /// A model on a device, with a pool of KV blocks that its requests share and reuse.
 pub struct Engine {
+    /// First, so that what a recording points to outlives it.
+    replayer: Replayer,
     model: Box<dyn Model>,
     caches: Vec<KvCache>,
     argmax: Site<GreedyArgmax>,
@@ -178,12 +183,13 @@ impl Engine {
         ropes: &[Rope],
     ) -> Result<Self> {
         let mut spec = checkpoint.spec().clone();
-        spec.op_counts = spec.op_counts.per_logits_pass::<GreedyArgmax>(1);
+        spec.op_counts = spec.op_counts.on_path(options.rope).per_logits_pass::<GreedyArgmax>(1);
         ropes.iter().try_for_each(|rope| rope.build_table(plan.positions))?;
         let caches = spec.kv_layers.iter().zip(&plan.group_of_layer).map(|(layer, &group)| {
             context.kv_cache(plan.groups[group].1 as usize, layer.kv_heads, layer.head_dim, group)
         });
         Ok(Self {
+            replayer: Replayer::default(),
             model,
             caches: caches.collect::<Result<_>>()?,
             argmax: context.site("argmax")?,
@@ -210,7 +216,7 @@ impl Engine {
         Batch::new(self, requests)
     }
 
-    /// The model's declared calls, with the engine's own `GreedyArgmax`.
+    /// The model's declared calls, on the RoPE path that was asked for, with the engine's own `GreedyArgmax`.
     pub fn op_counts(&self) -> &OpCounts {
         &self.spec.op_counts
     }
@@ -221,27 +227,31 @@ impl Engine {
     }
 
     fn pass(&mut self, step: &Step, download_logits: bool) -> Result<PassOutput> {
-        let logits = self.model.forward(step, &self.caches)?;
-        let rows = step.logit_rows().len();
-        let (found, expected) = (logits.as_ref().map(|x| x.shape()), Shape::new(rows, self.spec.vocab_size));
-        if found != (rows > 0).then_some(expected) {
-            let found = found.map_or("none".to_owned(), |shape| shape.to_string());
-            return Err(Error::input(format!("the model's logits are {found}, but the step asks for {expected}")));
-        }
-        self.usage.forward_passes += 1;
-        let Some(logits) = logits else {
-            return self.context.finish_step(&[]).map(|()| PassOutput::default());
+        let Self { replayer, model, caches, argmax, spec, usage, context, .. } = self;
+        let forward = || {
+            let (logits, rows) = (model.forward(step, caches)?, step.logit_rows().len());
+            let (found, expected) = (logits.as_ref().map(|x| x.shape()), Shape::new(rows, spec.vocab_size));
+            if found != (rows > 0).then_some(expected) {
+                let found = found.map_or("none".to_owned(), |shape| shape.to_string());
+                return Err(Error::input(format!("the model's logits are {found}, but the step asks for {expected}")));
+            }
+            logits.map_or(Ok(Vec::new()), |logits| Ok(vec![argmax.call(GreedyArgmaxArgs::new(&logits))?, logits]))
         };
-        self.usage.logits_passes += 1;
-
-        let ids = self.argmax.call(GreedyArgmaxArgs::new(&logits))?;
-        let outputs = &[&ids, &logits][..1 + usize::from(download_logits)];
-        self.context.finish_step(outputs)?;
-        self.usage.bytes_requested += outputs.iter().map(|tensor| tensor.size_in_bytes()).sum::<u64>();
-        Ok(PassOutput {
-            argmax: self.context.download(&ids)?.ids()?,
-            logits: download_logits.then(|| self.context.download(&logits)).transpose()?,
-        })
+        let finish = |outputs: &[Tensor]| {
+            usage.forward_passes += 1;
+            let [ids, logits] = outputs else {
+                return context.finish_step(&[]).map(|()| PassOutput::default());
+            };
+            usage.logits_passes += 1;
+            let outputs = &[ids, logits][..1 + usize::from(download_logits)];
+            context.finish_step(outputs)?;
+            usage.bytes_requested += outputs.iter().map(|tensor| tensor.size_in_bytes()).sum::<u64>();
+            Ok(PassOutput {
+                argmax: context.download(ids)?.ids()?,
+                logits: download_logits.then(|| context.download(logits)).transpose()?,
+            })
+        };
+        replayer.run(context, step, model.replay_key(step), forward, finish)
     }
 }
 

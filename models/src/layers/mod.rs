@@ -31,8 +31,8 @@ impl TokenEmbedding {
 
 /// One [`Matmul`] call.
 pub struct Linear {
-    site: Site<Matmul>,
-    weight: Weight,
+    pub(crate) site: Site<Matmul>,
+    pub(crate) weight: Weight,
 }
 
 impl Linear {
@@ -48,9 +48,9 @@ impl Linear {
 
 /// One [`RmsNorm`] call.
 pub struct Norm {
-    site: Site<RmsNorm>,
-    weight: Weight,
-    epsilon: f32,
+    pub(crate) site: Site<RmsNorm>,
+    pub(crate) weight: Weight,
+    pub(crate) epsilon: f32,
 }
 
 impl Norm {
@@ -66,7 +66,7 @@ impl Norm {
 
 /// One [`ReshapeAndCache`] call, then one [`PagedAttention`] call.
 pub struct Attention {
-    write: Site<ReshapeAndCache>,
+    pub(crate) write: Site<ReshapeAndCache>,
     attend: Site<PagedAttention>,
     scale: f32,
     window: Option<usize>,
@@ -85,6 +85,10 @@ impl Attention {
     /// Stores the step's keys and values in this layer's `cache`, and lets each query attend to what it sees there.
     pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor, cache: &KvCache, step: &Step) -> Result<Tensor> {
         self.write.call(ReshapeAndCacheArgs::new(k, v, cache, step))?;
+        self.attend(q, cache, step)
+    }
+
+    pub(crate) fn attend(&self, q: &Tensor, cache: &KvCache, step: &Step) -> Result<Tensor> {
         self.attend.call(PagedAttentionArgs::new(q, cache, step, self.scale).with_window(self.window))
     }
 }

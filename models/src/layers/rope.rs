@@ -3,6 +3,7 @@
 use std::cell::OnceCell;
 use std::rc::Rc;
 
+use opsel_ops::fused::{Angles, Part};
 use opsel_ops::{
     Context, Error, Result, RopeCosSinCache, RopeCosSinCacheArgs, RopeFrequencies, RopeFromCache, RopeFromCacheArgs,
     RopeNeox, RopeNeoxArgs, Site, Step, Tensor,
@@ -76,13 +77,27 @@ enum RotarySite {
 impl Rotary {
     /// Turns each head of `x` by its row's position.
     pub fn forward(&self, x: &Tensor, step: &Step) -> Result<Tensor> {
-        let Shared { frequencies, table, .. } = &*self.rope.0;
         match &self.site {
-            RotarySite::Direct(site) => site.call(RopeNeoxArgs::new(x, frequencies, step)),
-            RotarySite::Cache(site) => {
-                let table = table.get().ok_or_else(|| Error::input("RoPE has no table until the engine has loaded"))?;
-                site.call(RopeFromCacheArgs::new(x, table, step))
-            }
+            RotarySite::Direct(site) => site.call(RopeNeoxArgs::new(x, &self.rope.0.frequencies, step)),
+            RotarySite::Cache(site) => site.call(RopeFromCacheArgs::new(x, self.table()?, step)),
         }
+    }
+
+    pub(crate) fn part(&self) -> &dyn Part {
+        match &self.site {
+            RotarySite::Direct(site) => site,
+            RotarySite::Cache(site) => site,
+        }
+    }
+
+    pub(crate) fn angles(&self) -> Result<Angles<'_>> {
+        match self.site {
+            RotarySite::Direct(_) => Ok(Angles::Direct(&self.rope.0.frequencies)),
+            RotarySite::Cache(_) => self.table().map(Angles::Table),
+        }
+    }
+
+    fn table(&self) -> Result<&Tensor> {
+        self.rope.0.table.get().ok_or_else(|| Error::input("RoPE has no table until the engine has loaded"))
     }
 }

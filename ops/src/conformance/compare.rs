@@ -76,35 +76,46 @@ fn largest_magnitude(row: &[f32]) -> f32 {
 /// The reference's result for one call. Its cache writes are in the shadow that it ran with.
 pub(crate) struct Expected {
     inputs: Vec<(Tensor, HostTensor)>,
-    output: Option<HostTensor>,
-    rounded_output: Option<HostTensor>,
+    outputs: Vec<HostTensor>,
+    rounded_outputs: Vec<HostTensor>,
     no_error: Deviation,
+    no_cache_error: Deviation,
 }
 
 impl Expected {
     pub(crate) fn of<O: Op>(context: &Context, args: &O::Args<'_>, shadow: &mut ShadowKv) -> Result<Self> {
         shadow.journal.clear();
         let mut host = Host::new(context, Access::Check(shadow));
-        let output = O::Output::host_tensor(O::reference(args, &mut host)?);
-        let (tolerance, precision, inputs) = (O::tolerance(args), host.precision, std::mem::take(&mut host.inputs));
-        let rounded_output = if precision == Precision::Full { None } else { O::rounded_reference(args, &mut host)? };
-        let (limit, tolerance) = (tolerance.limit(precision), tolerance.name());
-        let no_error =
-            Deviation { error: 0.0, limit, tolerance, precision, place: String::new(), expected: 0.0, found: 0.0 };
-        Ok(Self { inputs, output, rounded_output, no_error })
+        let outputs = O::Output::host_tensors(O::reference(args, &mut host)?);
+        let (precision, inputs) = (host.precision, std::mem::take(&mut host.inputs));
+        let rounded_outputs =
+            if precision == Precision::Full { Vec::new() } else { O::rounded_outputs(args, &mut host)? };
+        let [no_error, no_cache_error] = [O::tolerance(args), O::cache_tolerance(args)].map(|tolerance| {
+            let (limit, tolerance) = (tolerance.limit(precision), tolerance.name());
+            Deviation { error: 0.0, limit, tolerance, precision, place: String::new(), expected: 0.0, found: 0.0 }
+        });
+        Ok(Self { inputs, outputs, rounded_outputs, no_error, no_cache_error })
     }
 
-    /// Compares the output, and the whole of each cache that the reference wrote to: a stray write can land anywhere.
-    pub(crate) fn compare(&self, context: &Context, output: Option<&Tensor>, shadow: &ShadowKv) -> Result<Deviation> {
-        let mut worst = self.no_error.clone();
-        if let Some(output) = output {
+    /// Compares the outputs, and the whole of each cache that the reference wrote to: a stray write can land anywhere.
+    pub(crate) fn compare(&self, context: &Context, outputs: &[&Tensor], shadow: &ShadowKv) -> Result<Deviation> {
+        let mut all = vec![self.no_error.clone()];
+        for (index, (output, expected)) in outputs.iter().zip(&self.outputs).enumerate() {
+            let name = if outputs.len() > 1 { format!("output {index}, ") } else { String::new() };
             let found = context.download_uncounted(output)?;
-            let deviations = self.output.iter().chain(&self.rounded_output).map(|it| self.deviation(it, &found));
-            worst = deviations.min_by(|a, b| a.error.total_cmp(&b.error)).unwrap_or(worst);
+            let allowed = [expected].into_iter().chain(self.rounded_outputs.get(index));
+            all.extend(allowed.map(|it| self.deviation(&name, it, &found)).min_by(|a, b| a.error.total_cmp(&b.error)));
         }
         let written: BTreeMap<_, _> = shadow.journal.iter().map(|write| (write.cache.0.id, &write.cache)).collect();
-        written.values().try_for_each(|cache| compare_cache(context, cache, shadow, &mut worst))?;
-        Ok(worst)
+        for cache in written.values() {
+            let mut worst = self.no_cache_error.clone();
+            compare_cache(context, cache, shadow, &mut worst)?;
+            all.push(worst);
+        }
+        Ok(all
+            .into_iter()
+            .reduce(|worst, it| if it.is_worse_than(&worst) { it } else { worst })
+            .unwrap_or_else(|| self.no_error.clone()))
     }
 
     /// Whether the input tensors still hold what the reference read.
@@ -115,11 +126,11 @@ impl Expected {
         self.inputs.iter().map(is_intact).find(|intact| !matches!(intact, Ok(true))).unwrap_or(Ok(true))
     }
 
-    fn deviation(&self, expected: &HostTensor, found: &HostTensor) -> Deviation {
+    fn deviation(&self, name: &str, expected: &HostTensor, found: &HostTensor) -> Deviation {
         let (mut worst, cols) = (self.no_error.clone(), expected.shape().cols());
         for (row, (wanted, found)) in expected.floats().chunks(cols).zip(found.floats().chunks(cols)).enumerate() {
             let scale = if expected.dtype().is_float() { largest_magnitude(wanted) } else { 1.0 };
-            worst.take_worst_of_row(wanted, found, scale, |col| format!("element [{row}, {col}]"));
+            worst.take_worst_of_row(wanted, found, scale, |col| format!("{name}element [{row}, {col}]"));
         }
         worst
     }

@@ -88,6 +88,32 @@ impl Trial<'_> {
         self.context.upload(&HostTensor::from_f32(Shape::new(rows, cols), values)?)
     }
 
+    /// A tensor of these ids.
+    pub fn ids_of(&mut self, rows: usize, cols: usize, ids: Vec<u32>) -> Result<Tensor> {
+        self.context.upload(&HostTensor::from_u32(Shape::new(rows, cols), ids)?)
+    }
+
+    /// The input of a product. One term in a long sum is within rounding, unless it is large: each row's ends are, so
+    /// that a dropped end shows.
+    pub(crate) fn product_input(&mut self, tokens: usize, inputs: usize) -> Result<Tensor> {
+        let values = self.values(tokens * inputs, 1.0);
+        self.product_input_of(inputs, values)
+    }
+
+    pub(crate) fn product_input_of(&mut self, inputs: usize, mut values: Vec<f32>) -> Result<Tensor> {
+        for row in values.chunks_mut(inputs) {
+            [0, inputs - 1].into_iter().for_each(|end| row[end] = 4f32.copysign(row[end]));
+        }
+        self.tensor_of(values.len() / inputs, inputs, values)
+    }
+
+    /// The `bf16` scales of a norm, near 1.
+    pub(crate) fn norm_weight(&mut self, len: usize) -> Result<Weight> {
+        let scales = self.values(len, 0.25).into_iter().map(|value| 1.0 + value);
+        let scales = HostTensor::from_floats(Shape::new(1, len), DType::BF16, scales)?;
+        self.weight_of(HostWeight::Dense(scales), WeightRole::Vector)
+    }
+
     /// A weight whose values have a deviation near 0.05.
     pub fn weight(&mut self, shape: Shape, format: WeightFormat, role: WeightRole) -> Result<Weight> {
         let host = self.host_weight(shape, format)?;

@@ -11,7 +11,7 @@ mod trial;
 pub use compare::Deviation;
 pub(crate) use compare::Expected;
 pub use inputs::WeightFormat;
-pub(crate) use paging::Paging;
+pub use paging::{PagedCache, Paging};
 pub use shadow::ShadowKv;
 pub use tolerance::Tolerance;
 pub use trial::{Case, Outcome, Trial};

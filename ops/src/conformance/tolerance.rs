@@ -38,6 +38,17 @@ impl Tolerance {
         Self::new("rotation", Self::ELEMENTWISE.full + angle, Self::ELEMENTWISE.reduced + angle)
     }
 
+    /// The wider limit in each class.
+    pub(crate) fn or(self, other: Self) -> Self {
+        let name = if other.full > self.full { other.name } else { self.name };
+        Self::new(name, self.full.max(other.full), self.reduced.max(other.reduced))
+    }
+
+    /// This error, made on a value that already has the error of `earlier`.
+    pub(crate) fn after(self, earlier: Self) -> Self {
+        Self::new(self.name, self.full + earlier.full, self.reduced + earlier.reduced)
+    }
+
     /// Its name in reports.
     pub fn name(&self) -> &'static str {
         self.name

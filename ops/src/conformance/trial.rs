@@ -8,9 +8,9 @@ use rand::SeedableRng;
 use rand_xoshiro::Xoshiro256PlusPlus;
 
 use super::{Deviation, Expected, ShadowKv};
-use crate::observer::{AnyCall, Replay};
+use crate::observer::{AnyCall, TypedCall};
 use crate::selector::Candidate;
-use crate::{Context, Error, Op, Output, Result};
+use crate::{Context, Error, Op, Output, Result, registry};
 
 type Body = Box<dyn Fn(&mut Trial<'_>) -> Result<()>>;
 
@@ -92,6 +92,8 @@ pub enum Outcome {
     Passed(Deviation),
     /// It declined a call, for this reason. That is no pass.
     Declined(String),
+    /// It is a specialist or fused, and left every call to others.
+    Skipped,
     /// A call was beyond tolerance.
     #[non_exhaustive]
     Wrong {
@@ -107,6 +109,8 @@ pub enum Outcome {
 impl Outcome {
     fn replaces(&self, earlier: &Self) -> bool {
         match (earlier, self) {
+            (_, Self::Skipped) => false,
+            (Self::Skipped, _) => true,
             (Self::Passed(earlier), Self::Passed(later)) => later.is_worse_than(earlier),
             (Self::Passed(_), _) | (Self::Declined(_), Self::Wrong { .. } | Self::Error(_)) => true,
             _ => false,
@@ -126,7 +130,7 @@ pub struct Trial<'a> {
 impl Trial<'_> {
     /// Runs the call on every available provider, and holds each result to the reference's.
     pub fn check<O: Op>(&mut self, args: O::Args<'_>) -> Result<()> {
-        if O::NAME != self.op {
+        if registry::name_of::<O>() != self.op {
             return Err(Error::input(format!("a case of {} checks a call of {}", self.op, O::NAME)));
         }
         let context = self.context;
@@ -144,11 +148,11 @@ impl Trial<'_> {
                     )));
                 }
                 if let Err(decline) = (candidate.accepts)(context.device()? as &dyn Any, &args) {
-                    return Ok(Outcome::Declined(decline.to_string()));
+                    return Ok(if candidate.skips { Outcome::Skipped } else { Outcome::Declined(decline.to_string()) });
                 }
                 let downloaded = context.bytes_to_host();
                 let output = (candidate.run)(context, &args, &spec, &|cause| cause)?;
-                context.finish_step(output.tensor().as_slice())?;
+                context.finish_step(&output.tensors())?;
                 if context.bytes_to_host() > downloaded {
                     return Err(Error::device("it downloaded a tensor: work on the device, or decline"));
                 }
@@ -156,10 +160,10 @@ impl Trial<'_> {
                     spoiled_by = Some(candidate.name);
                     return Err(Error::device("it changed an input tensor, which the model may still need"));
                 }
-                let deviation = expected.compare(context, output.tensor(), &self.shadow)?;
+                let deviation = expected.compare(context, &output.tensors(), &self.shadow)?;
                 Ok(match deviation.is_within() {
                     true => Outcome::Passed(deviation),
-                    false => Outcome::Wrong { arguments: Replay::<O> { args: &args }.arguments(), deviation },
+                    false => Outcome::Wrong { arguments: TypedCall::<O> { args: &args }.arguments(), deviation },
                 })
             };
             let outcome = without_panic(attempt).unwrap_or_else(|error| Outcome::Error(error.to_string()));

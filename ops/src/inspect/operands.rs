@@ -65,6 +65,9 @@ impl CallEvent<'_> {
     /// The tensor that it gave, with its values. The download is not counted.
     #[doc(hidden)]
     pub fn result(&self) -> Result<Option<(TensorId, HostTensor)>> {
-        self.output.map(|tensor| Ok((TensorId::of(tensor), self.context.download_uncounted(tensor)?))).transpose()
+        self.outputs
+            .first()
+            .map(|tensor| Ok((TensorId::of(tensor), self.context.download_uncounted(tensor)?)))
+            .transpose()
     }
 }

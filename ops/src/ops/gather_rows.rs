@@ -1,5 +1,5 @@
 use crate::conformance::{Case, Tolerance};
-use crate::{Error, Host, HostTensor, Op, Result, Shape, Tensor, TensorSpec};
+use crate::{Error, Host, HostTensor, Op, Result, Sequence, Shape, Step, Tensor, TensorSpec};
 
 /// Row `i` of the output is row `rows[i]` of `x`. Rows may repeat, in any order.
 pub struct GatherRows;
@@ -12,12 +12,19 @@ pub struct GatherRowsArgs<'a> {
     pub x: &'a Tensor,
     /// At least one row of `x`: in a model, the step's [`logit_rows`](crate::Step::logit_rows).
     pub rows: &'a [u32],
+    /// The step, when `rows` are its logit rows: a device that replays then reads them as a step's input.
+    pub step: Option<&'a Step>,
 }
 
 impl<'a> GatherRowsArgs<'a> {
     /// These `rows` of `x`.
     pub fn new(x: &'a Tensor, rows: &'a [u32]) -> Self {
-        Self { x, rows }
+        Self { x, rows, step: None }
+    }
+
+    /// The rows of `x` that `step` needs logits for.
+    pub fn logit_rows(x: &'a Tensor, step: &'a Step) -> Self {
+        Self { x, rows: step.logit_rows(), step: Some(step) }
     }
 }
 
@@ -59,6 +66,13 @@ impl Op for GatherRows {
             case("repeats", 31, 33, vec![30, 0, 30, 7, 7]),
             case("reversed", 33, 64, (0..33).rev().collect()),
             case("tile-edge", 65, 32, vec![31, 32, 63, 64]),
+            Case::new("41x64-logit-rows", |trial| {
+                let first = 1 + trial.below(30);
+                let sequence = |len: usize, wanted: bool| Sequence::new(vec![0; len], 0).with_logits(wanted);
+                let sequences = vec![sequence(first, true), sequence(3, false), sequence(38 - first, true)];
+                let (step, x) = (Step::new(sequences, trial.block_size())?, trial.tensor(41, 64, 1.0)?);
+                trial.check::<Self>(GatherRowsArgs::logit_rows(&x, &step))
+            }),
             case("only", 1, 576, vec![0]).real_shape(),
             case("all", 16, 576, (0..16).collect()).real_shape(),
             case("last", 300, 576, vec![299]).real_shape(),

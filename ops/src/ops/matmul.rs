@@ -48,13 +48,8 @@ impl Op for Matmul {
     /// One outlier in a group coarsens the other 31, and real models have such features. The error that this is allowed
     /// to cause can pass any limit that would still catch a fault, so the check rounds too.
     fn rounded_reference(args: &MatmulArgs<'_>, host: &mut Host<'_>) -> Result<Option<HostTensor>> {
-        let weight @ (HostWeight::Affine(_) | HostWeight::Ggml(_)) = host.weight(args.weight) else { return Ok(None) };
-        let mut x = host.tensor(args.x)?.floats().into_owned();
-        for group in x.chunks_mut(32) {
-            let step = group.iter().fold(f32::MIN_POSITIVE, |largest, value| value.abs().max(largest)) / 127.0;
-            group.iter_mut().for_each(|value| *value = (*value / step).round_ties_even() * step);
-        }
-        product(&x, weight).map(Some)
+        let weight = host.weight(args.weight);
+        rounded(&host.tensor(args.x)?.floats(), weight).map(|x| product(&x, weight)).transpose()
     }
 
     fn tolerance(_: &MatmulArgs<'_>) -> Tolerance {
@@ -110,7 +105,18 @@ impl Op for Matmul {
     }
 }
 
-fn product(x: &[f32], weight: &HostWeight) -> Result<HostTensor> {
+/// `x` as the contract lets a provider round it for this weight, if it does.
+pub(super) fn rounded(x: &[f32], weight: &HostWeight) -> Option<Vec<f32>> {
+    let (HostWeight::Affine(_) | HostWeight::Ggml(_)) = weight else { return None };
+    let mut x = x.to_vec();
+    for group in x.chunks_mut(32) {
+        let step = group.iter().fold(f32::MIN_POSITIVE, |largest, value| value.abs().max(largest)) / 127.0;
+        group.iter_mut().for_each(|value| *value = (*value / step).round_ties_even() * step);
+    }
+    Some(x)
+}
+
+pub(super) fn product(x: &[f32], weight: &HostWeight) -> Result<HostTensor> {
     let (outputs, inputs) = (weight.shape().rows(), weight.shape().cols());
     let shape = Shape::new(x.len() / inputs, outputs);
     let (mut out, mut weight_row) = (vec![0.0; shape.elements()], vec![0.0; inputs]);
@@ -131,11 +137,7 @@ fn check(trial: &mut Trial<'_>, weight: &Weight, tokens: usize) -> Result<()> {
         let signs = weight.host().floats();
         values.iter_mut().zip(signs.iter().cycle()).for_each(|(value, sign)| *value = value.copysign(*sign));
     }
-    // One term in a long sum is within rounding, unless it is large: these make a dropped end show.
-    for row in values.chunks_mut(inputs) {
-        [0, inputs - 1].into_iter().for_each(|end| row[end] = 4f32.copysign(row[end]));
-    }
-    let x = trial.tensor_of(tokens, inputs, values)?;
+    let x = trial.product_input_of(inputs, values)?;
     trial.check::<Matmul>(MatmulArgs::new(&x, weight))
 }
 

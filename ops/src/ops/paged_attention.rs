@@ -139,6 +139,8 @@ impl Op for PagedAttention {
             contiguous(None, |block| vec![(block + 3, block + 2), (2 * block + 1, 1)]).case("contiguous"),
             contiguous(Some(8), |block| vec![(block + 3, 12), (2 * block + 1, 1)]).case("contiguous-window-8"),
             Batch { windows: vec![None, Some(8), None], ..past_a_block }.case("three-groups"),
+            Batch { widest: true, windows: vec![None, Some(8)], ..mixed() }.case("asks-for-f32"),
+            Batch { widest: true, scores: Scores::Exactly(-128.0), ..mixed() }.case("asks-for-f32-lowest-scores"),
             Batch { scale: 0.05, ..mixed() }.case("own-scale"),
             // Below 0, padding that reaches the softmax outweighs the keys. Past 11, `exp` overflows f16.
             Batch { scores: Scores::Around(-8.0), ..mixed() }.case("low-scores"),
@@ -182,6 +184,7 @@ struct Batch {
     /// One for each KV group. The groups share one step and are called in turn, as a model's layers are.
     windows: Vec<Option<usize>>,
     contiguous: bool,
+    widest: bool,
     scale: f32,
     scores: Scores,
 }
@@ -189,7 +192,7 @@ struct Batch {
 impl Batch {
     fn new(heads: Heads, window: Option<usize>, spans: Spans) -> Self {
         let scale = (heads.2 as f32).powf(-0.5);
-        Self { heads, spans, windows: vec![window], contiguous: false, scale, scores: Scores::Random }
+        Self { heads, spans, windows: vec![window], contiguous: false, widest: false, scale, scores: Scores::Random }
     }
 
     fn case(self, name: &str) -> Case {
@@ -213,7 +216,7 @@ impl Batch {
         };
         let mut groups = Vec::new();
         for (group, &window) in self.windows.iter().enumerate() {
-            let paging = Paging { group, kv_heads, head_dim, window, contiguous: self.contiguous };
+            let paging = Paging { group, kv_heads, head_dim, window, contiguous: self.contiguous, widest: self.widest };
             groups.push(trial.paged_cache(paging, &lengths, |trial, sequence, at| {
                 let seen = window.is_none_or(|window| at + window > spans[sequence].0);
                 seen.then(|| (with_first(trial.values(width, key_deviation), offset), trial.values(width, 1.0)))
@@ -241,7 +244,7 @@ fn window_edge(window: usize) -> Case {
         // Keys of one length, so that each aimed-at key scores alike.
         let signs = |trial: &mut Trial<'_>| trial.values(HEAD_DIM, 1.0).iter().map(|value| value.signum()).collect();
         let keys: Vec<Vec<f32>> = (0..=sweep.end).map(|_| signs(trial)).collect();
-        let paging = Paging { group: 0, kv_heads: 1, head_dim: HEAD_DIM, window: Some(window), contiguous: false };
+        let paging = Paging::new(1, HEAD_DIM).with_window(Some(window));
         let fill = |trial: &mut Trial<'_>, _, at: usize| Some((keys[at].clone(), trial.values(HEAD_DIM, 1.0)));
         let groups = [trial.paged_cache(paging, &[keys.len()], fill)?];
         let query = |position: usize| -> Vec<f32> {

@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use crate::conformance::{Case, Paging, Tolerance, Trial};
+use crate::conformance::{Case, Paging, Tolerance};
 use crate::{Error, Host, KvCache, Op, Result, Shape, Step, Tensor};
 
 /// Writes row `i` of the keys and values to slot `slot_mapping[i]` of the cache. No other slot changes.
@@ -72,8 +72,8 @@ impl Op for ReshapeAndCache {
     }
 
     fn cases() -> Vec<Case> {
-        let case = |name, kv_heads, head_dim, spans| grouped_case(name, vec![shuffled(kv_heads, head_dim)], spans);
-        let (plain, windowed) = (shuffled(2, 64), Paging { group: 1, window: Some(8), ..shuffled(2, 64) });
+        let case = |name, kv_heads, head_dim, spans| grouped_case(name, vec![Paging::new(kv_heads, head_dim)], spans);
+        let (plain, windowed) = (Paging::new(2, 64), Paging { group: 1, window: Some(8), ..Paging::new(2, 64) });
         vec![
             case("first-slot", 1, 1, |_| vec![(0, 1)]),
             case("inside-a-block", 3, 24, |_| vec![(3, 5)]),
@@ -83,6 +83,9 @@ impl Op for ReshapeAndCache {
                 vec![(block - 1, block + 7)]
             }),
             grouped_case("two-groups", vec![plain, windowed], |block| vec![(block + 9, 7), (2 * block + 8, 1)]),
+            grouped_case("asks-for-f32", vec![Paging { widest: true, ..Paging::new(3, 24) }], |block| {
+                vec![(block - 1, block + 7), (3, 1)]
+            }),
             case("decode", 3, 64, |block| vec![(block + 5, 1)]).real_shape(),
             case("prefill-33", 3, 64, |_| vec![(0, 33)]).real_shape(),
             case("ragged", 3, 64, |block| vec![(block - 1, 2 * block + 3), (7, 1), (0, 31)]).real_shape(),
@@ -92,23 +95,13 @@ impl Op for ReshapeAndCache {
     }
 }
 
-fn shuffled(kv_heads: usize, head_dim: usize) -> Paging {
-    Paging { group: 0, kv_heads, head_dim, window: None, contiguous: false }
-}
-
 /// One step that writes to each KV group in turn. `spans` gives each sequence's first position and number of tokens,
 /// from the block size.
 fn grouped_case(name: &str, groups: Vec<Paging>, spans: fn(usize) -> Vec<(usize, usize)>) -> Case {
     let Paging { kv_heads, head_dim, .. } = groups[0];
     Case::new(format!("h{kv_heads}-d{head_dim}-{name}"), move |trial| {
-        let (spans, width) = (spans(trial.block_size()), kv_heads * head_dim);
-        let lengths: Vec<_> = spans.iter().map(|(first, len)| first + len).collect();
-        let earlier = |trial: &mut Trial<'_>, sequence: usize, at: usize| {
-            (at < spans[sequence].0).then(|| (trial.values(width, 1.0), trial.values(width, 1.0)))
-        };
-        let groups: Vec<_> =
-            groups.iter().map(|&it| trial.paged_cache(it, &lengths, earlier)).collect::<Result<_>>()?;
-        let step = trial.paged_step(&spans, &groups)?;
+        let ((groups, step), width) =
+            (trial.caches_to_write(&groups, &spans(trial.block_size()))?, kv_heads * head_dim);
         let (keys, values) = (trial.tensor(step.rows(), width, 1.0)?, trial.tensor(step.rows(), width, 1.0)?);
         let mut args = groups.iter().map(|group| ReshapeAndCacheArgs::new(&keys, &values, &group.cache, &step));
         args.try_for_each(|args| trial.check::<ReshapeAndCache>(args))

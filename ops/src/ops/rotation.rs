@@ -61,7 +61,7 @@ impl RopeFrequencies {
     }
 
     /// Frequencies for a case. `scaled` ones follow no single base, and have an attention factor.
-    pub(super) fn for_case(head_dim: usize, scaled: bool) -> Result<Self> {
+    pub(crate) fn for_case(head_dim: usize, scaled: bool) -> Result<Self> {
         let slowed = |pair: usize| if scaled && pair >= head_dim / 8 { 8.0 } else { 1.0 };
         let frequency = |pair: usize| 1e5f32.powf(-2.0 * pair as f32 / head_dim as f32) / slowed(pair);
         Self::new((0..head_dim / 2).map(frequency).collect(), if scaled { 1.2 } else { 1.0 })

@@ -113,12 +113,13 @@ fn the_small_ops_do_what_their_names_say() {
 #[test]
 fn each_op_has_cases_with_unique_ids_that_make_valid_calls() {
     let context = reference();
-    assert_eq!(registry::ops().len(), 12);
+    assert!(registry::ops().len() >= 16);
     for op in registry::ops() {
         let cases = op.cases();
         assert!(cases.iter().any(|case| case.is_real_shape() && !case.is_large()), "{}", op.name());
         assert_eq!(cases.iter().map(|case| case.id()).collect::<HashSet<_>>().len(), cases.len(), "{}", op.name());
-        for case in cases.iter().filter(|case| !case.is_large()) {
+        // The reference device runs a fused op as its parts.
+        for case in cases.iter().filter(|case| !case.is_large() && !op.is_fused()) {
             let outcomes = case.run(op.name(), &context);
             assert!(matches!(outcomes[..], [(_, Outcome::Passed(_))]), "{} {}: {outcomes:?}", op.name(), case.id());
         }
