@@ -1,12 +1,17 @@
 //! One model's part of the Hugging Face cache, in the layout that `huggingface_hub` shares.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
-use super::client::{Client, RemoteFile, is_hash};
+use super::client::{Client, RemoteFile, SHA1, SHA256, is_hash};
+use super::http::Failure;
 
 pub(super) struct Repository {
     root: PathBuf,
@@ -20,7 +25,8 @@ impl Repository {
     }
 
     pub fn commit(&self, revision: &str) -> Option<String> {
-        let commit = fs::read_to_string(self.root.join("refs").join(revision)).ok()?.trim().to_owned();
+        let named = || Some(fs::read_to_string(self.root.join("refs").join(revision)).ok()?.trim().to_owned());
+        let commit = if is_hash(revision) && revision.len() == SHA1 { revision.to_ascii_lowercase() } else { named()? };
         (!commit.is_empty() && self.snapshot(&commit).is_dir()).then_some(commit)
     }
 
@@ -28,7 +34,7 @@ impl Repository {
         if self.commit(revision).as_deref() == Some(commit) {
             return Ok(());
         }
-        let draft = self.root.join(format!("main.{}.incomplete", std::process::id()));
+        let draft = self.root.join(format!("ref.{}.incomplete", std::process::id()));
         let path = self.root.join("refs").join(revision);
         create_parent(&path)?;
         fs::write(&draft, commit)?;
@@ -45,8 +51,21 @@ impl Repository {
         entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
     }
 
+    /// Whether the cache knows that the commit has no such file.
+    ///
+    /// A client that fetches single files marks those that it did not find. `snapshot_download` stores the commit's
+    /// listing instead; its older versions are known by `.gitattributes`, which nothing else asks for.
     pub fn is_absent(&self, commit: &str, name: &str) -> bool {
-        self.absence(commit, name).exists()
+        #[derive(Deserialize)]
+        struct Tree {
+            format_version: u32,
+            files: BTreeMap<String, IgnoredAny>,
+        }
+        let tree = fs::read(self.root.join("trees").join(format!("{commit}.json"))).ok();
+        match tree.and_then(|json| serde_json::from_slice(&json).ok()) {
+            Some(Tree { format_version: 1, files }) => !files.contains_key(name),
+            _ => self.absence(commit, name).exists() || self.snapshot(commit).join(".gitattributes").exists(),
+        }
     }
 
     /// A failure is ignored: a read-only cache still works, at the cost of one request a run.
@@ -59,12 +78,9 @@ impl Repository {
         self.root.join(".no_exist").join(commit).join(name)
     }
 
-    /// Puts one file into the snapshot, unless it is there.
-    pub fn fetch(&self, client: &Client, commit: &str, name: &str) -> io::Result<()> {
+    /// Puts one file into the snapshot.
+    pub fn fetch(&self, client: &Client, commit: &str, name: &str) -> Result<(), Failure> {
         let link = self.snapshot(commit).join(name);
-        if link.exists() {
-            return Ok(());
-        }
         let remote = client.describe(commit, name)?;
         fs::create_dir_all(&self.locks)?;
         let lock = File::create(self.locks.join(format!("{}.lock", remote.etag)))?;
@@ -82,26 +98,38 @@ impl Repository {
     }
 }
 
-/// Continues an interrupted download, and gives the file its name only once it is whole.
-fn download_blob(client: &Client, remote: &RemoteFile, blob: &Path) -> io::Result<()> {
+/// Continues an interrupted download, and gives the file its name only once it is whole and right.
+fn download_blob(client: &Client, remote: &RemoteFile, blob: &Path) -> Result<(), Failure> {
     create_parent(blob)?;
     let draft = blob.with_extension("incomplete");
     let mut file = File::options().create(true).read(true).append(true).open(&draft)?;
+    let continued = file.metadata()?.len() > 0;
     client.download(remote, &mut file)?;
-    file.flush()?;
-
-    // The etag of a large file is its SHA-256.
-    if is_hash(&remote.etag) && remote.etag.len() == 64 {
-        let mut hash = Sha256::new();
-        file.rewind()?;
-        io::copy(&mut io::BufReader::with_capacity(1 << 20, &file), &mut hash)?;
-        if format!("{:x}", hash.finalize()) != remote.etag {
-            fs::remove_file(draft)?;
-            return Err(io::Error::other("the bytes do not match their SHA-256; try again"));
-        }
+    let Some(fault) = fault(remote, &mut file)? else {
+        file.sync_all()?;
+        return Ok(fs::rename(draft, blob)?);
+    };
+    fs::remove_file(draft)?;
+    if continued {
+        return download_blob(client, remote, blob);
     }
-    file.sync_all()?;
-    fs::rename(draft, blob)
+    Err(Failure::Garbled(format!("the bytes do not match their {fault}, and were not kept; is a proxy in the way?")))
+}
+
+/// What `file` does not match. The ETag of a large file is its SHA-256, and of any other its hash in Git.
+fn fault(remote: &RemoteFile, file: &mut File) -> io::Result<Option<&'static str>> {
+    fn hash(mut hash: impl Digest + Write, file: &mut File) -> io::Result<String> {
+        file.rewind()?;
+        io::copy(&mut io::BufReader::with_capacity(1 << 20, file), &mut hash)?;
+        Ok(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+    let size = file.metadata()?.len();
+    let (what, found) = match (is_hash(&remote.etag), remote.etag.len()) {
+        (true, SHA256) => ("ETag, a SHA-256", hash(Sha256::new(), file)?),
+        (true, SHA1) => ("ETag, a Git hash", hash(Sha1::new_with_prefix(format!("blob {size}\0")), file)?),
+        _ => return Ok(remote.size.is_some_and(|expected| expected != size).then_some("size")),
+    };
+    Ok((!found.eq_ignore_ascii_case(&remote.etag)).then_some(what))
 }
 
 /// The link is relative, so that the cache can be moved.

@@ -41,7 +41,7 @@ impl<'a> Snapshot<'a> {
         match self.client {
             _ if path.exists() => Ok(()),
             Some(client) => (self.repository.fetch(client, &self.listing.commit, name))
-                .map_err(|error| Error::input(format!("{}: cannot download {name}: {error}", client.id()))),
+                .map_err(|error| error.within(format!("{}: cannot download {name}:", client.id))),
             None => Err(Error::input(format!("{} is missing; HF_HUB_OFFLINE forbids a download", path.display()))),
         }
     }

@@ -1,162 +1,284 @@
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::collections::HashSet;
+use std::fs;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
-use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
+use super::mock::{Answer, COMMIT, CONFIG, FILES, Mock, SHARD, WEIGHTS, WEIGHTS_ETAG};
 use super::*;
 
-const ID: &str = "owner/model";
-const CONFIG: &str = "config.json";
-const COMMIT: &str = "c0ffee";
-const SHARD: &str = "model-00001-of-00001.safetensors";
-const WEIGHTS: &str = "the weights, which the hub does not parse";
-const FILES: [(&str, &str); 4] = [
-    (CONFIG, "{}"),
-    (SHARD, WEIGHTS),
-    ("consolidated.safetensors", "a second copy"),
-    ("tokenizer.json", "the tokenizer"),
-];
+const PAGE: &str = "<html>Please log in</html>";
 
-/// A hub on a loopback port that serves `FILES` to the token "secret", and an empty cache.
+/// A hub, a client with the token "secret", and an empty cache.
 struct Rig {
     hub: Hub,
-    requests: Arc<Mutex<Vec<String>>>,
-    _cache: TempDir,
+    mock: Mock,
+    cache: TempDir,
 }
 
 impl Rig {
-    fn new() -> Self {
-        Self::with_stalls(0)
+    fn new(answer: impl FnMut(&str) -> Answer + Send + 'static) -> Self {
+        let (mock, cache) = (Mock::new(answer), TempDir::new().unwrap());
+        let variable = |name: &str| match name {
+            "HF_ENDPOINT" => Some(mock.url.as_str().into()),
+            "HF_HUB_CACHE" => Some(cache.path().into()),
+            "HF_TOKEN" => Some("secret".into()),
+            _ => None,
+        };
+        let settings = Settings { pause: Duration::from_millis(1), ..Settings::read(variable, None).unwrap() };
+        Self { hub: Hub(settings), mock, cache }
     }
 
-    /// The first `stalls` downloads of the weights fall silent before their last byte.
-    fn with_stalls(mut stalls: usize) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let endpoint = format!("http://{}", listener.local_addr().unwrap());
-        let requests = Arc::new(Mutex::new(Vec::new()));
-        let log = requests.clone();
-        std::thread::spawn(move || listener.incoming().for_each(|stream| serve(stream.unwrap(), &log, &mut stalls)));
-        let cache = TempDir::new().unwrap();
-        let token = Some("secret".to_owned());
-        let hub = Hub { cache: cache.path().to_owned(), endpoint, token, offline: false, patience: PATIENCE };
-        Self { hub, requests, _cache: cache }
+    /// The first time that each request is made, `spoil` may change the answer.
+    fn spoiling_once(spoil: impl Fn(&str, Answer) -> Answer + Send + 'static) -> Self {
+        let mut seen = HashSet::new();
+        Self::new(move |request| match seen.insert(request.lines().next().unwrap().to_owned()) {
+            true => spoil(request, Answer::to(request)),
+            false => Answer::to(request),
+        })
     }
 
-    fn snapshot(&self) -> Result<PathBuf> {
-        self.hub.snapshot(&ModelId::parse(ID).unwrap(), |snapshot| {
+    fn snapshot(&self, id: &str) -> Result<PathBuf> {
+        self.hub.snapshot(&ModelId::parse(id).unwrap(), |snapshot| {
             snapshot.require(CONFIG)?;
             ["tokenizer.json", "chat_template.jinja"].into_iter().try_for_each(|name| snapshot.wish(name))?;
             snapshot.require(SHARD)
         })
     }
 
-    fn take_requests(&self) -> String {
-        std::mem::take(&mut *self.requests.lock().unwrap()).concat()
+    /// Checks that the model is got whole, and gives the requests since the last call.
+    #[track_caller]
+    fn download(&self) -> Vec<String> {
+        let folder = self.snapshot("owner/model").unwrap();
+        assert_eq!(folder, self.path("snapshots").join(COMMIT));
+        let contents = [CONFIG, "tokenizer.json", SHARD].map(|name| fs::read_to_string(folder.join(name)).unwrap());
+        assert_eq!(contents, ["{}", "the tokenizer", WEIGHTS]);
+        self.mock.take_requests()
     }
 
-    fn leave_partial_download(&self, content: &str) {
-        let blobs = self.hub.cache.join("models--owner--model/blobs");
-        fs::create_dir_all(&blobs).unwrap();
-        fs::write(blobs.join(format!("{:x}.incomplete", Sha256::digest(WEIGHTS))), content).unwrap();
+    #[track_caller]
+    fn assert_fails(&self, id: &str, cause: &str) {
+        let error = self.snapshot(id).unwrap_err().to_string();
+        assert!(error.contains(cause) && !error.contains("secret"), "{error}");
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.cache.path().join("models--owner--model").join(name)
+    }
+
+    fn write(&self, name: &str, content: &str) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
     }
 }
 
-fn serve(mut stream: TcpStream, log: &Mutex<Vec<String>>, stalls: &mut usize) {
-    let lines = BufReader::new(&stream).lines().map(Result::unwrap);
-    let request = lines.take_while(|line| !line.is_empty()).map(|line| line + "\n").collect::<String>().to_lowercase();
-    log.lock().unwrap().push(request.clone());
-    let path = request.split(' ').nth(1).unwrap();
-    let file = FILES.iter().find(|(name, _)| path == format!("/{ID}/resolve/{COMMIT}/{name}"));
-    let start = request.split_once("range: bytes=").map(|(_, rest)| rest.split('-').next().unwrap().parse().unwrap());
-    let (status, body) = match (file, start) {
-        _ if !request.contains("authorization: bearer secret") => (401, String::new()),
-        (Some((_, content)), Some(start)) => (206, content[start..].to_owned()),
-        (Some((_, content)), None) => (200, (*content).to_owned()),
-        (None, _) if path == format!("/api/models/{ID}/revision/main") => {
-            (200, json!({"sha": COMMIT, "siblings": FILES.map(|(name, _)| json!({"rfilename": name}))}).to_string())
-        }
-        (None, _) => (404, String::new()),
-    };
-    let (etag, length) = (Sha256::digest(&body), body.len());
-    let body = if request.starts_with("head") { "" } else { &body };
-    let headers = format!("etag: \"{etag:x}\"\r\ncontent-length: {length}\r\nconnection: close");
-    let response = format!("HTTP/1.1 {status} -\r\n{headers}\r\n\r\n{body}");
-    if body == WEIGHTS && *stalls > 0 {
-        *stalls -= 1;
-        stream.write_all(&response.as_bytes()[..response.len() - 1]).unwrap();
-        // Until the client hangs up.
-        let _ = stream.peek(&mut [0]);
-    } else {
-        stream.write_all(response.as_bytes()).unwrap();
-    }
+fn gets(request: &str, name: &str) -> bool {
+    request.starts_with("get") && request.contains(name)
+}
+
+fn has_token(request: &String) -> bool {
+    request.contains("authorization: bearer secret")
 }
 
 #[test]
 fn only_the_needed_files_are_downloaded_and_only_once() {
-    let rig = Rig::new();
-    let folder = rig.snapshot().unwrap();
-    assert!(folder.ends_with("models--owner--model/snapshots/c0ffee"));
-    assert_eq!(fs::read_to_string(folder.join(SHARD)).unwrap(), WEIGHTS);
-    assert_eq!(fs::read_to_string(folder.join("tokenizer.json")).unwrap(), "the tokenizer");
-    assert!(!rig.take_requests().contains("consolidated"));
-
-    assert_eq!(rig.snapshot().unwrap(), folder);
-    assert_eq!(rig.take_requests(), "");
+    let rig = Rig::new(Answer::to);
+    let requests = rig.download();
+    assert!(requests.iter().all(has_token) && !requests.concat().contains("consolidated"));
+    assert!(rig.download().is_empty());
 }
 
 #[test]
 fn a_refused_config_stops_the_download_of_the_weights() {
-    let rig = Rig::new();
-    assert!(rig.hub.snapshot(&ModelId::parse(ID).unwrap(), |_| Err(Error::input("refused"))).is_err());
-    assert!(!rig.take_requests().contains(SHARD));
+    let rig = Rig::new(Answer::to);
+    assert!(rig.hub.snapshot(&ModelId::parse("owner/model").unwrap(), |_| Err(Error::input("refused"))).is_err());
+    assert!(!rig.mock.take_requests().concat().contains(SHARD));
 }
 
 #[test]
-fn an_interrupted_download_continues() {
-    let rig = Rig::new();
-    rig.leave_partial_download(&WEIGHTS[..9]);
-    assert_eq!(fs::read_to_string(rig.snapshot().unwrap().join(SHARD)).unwrap(), WEIGHTS);
-    assert!(rig.take_requests().contains("range: bytes=9-"));
+fn a_busy_hub_and_a_dropped_connection_are_tried_again() {
+    for status in [408, 429, 500, 502, 503, 504] {
+        Rig::spoiling_once(move |_, _| Answer::new(status, PAGE)).download();
+    }
+    for withheld in [1, usize::MAX] {
+        let requests = Rig::spoiling_once(move |_, answer| answer.without_last(withheld)).download();
+        assert_eq!(requests.concat().contains(&format!("range: bytes={}-", WEIGHTS.len() - 1)), withheld == 1);
+    }
 }
 
 #[test]
-fn a_stalled_download_fails_and_keeps_what_came() {
-    let mut rig = Rig::with_stalls(1);
-    rig.hub.patience = Duration::from_secs(3);
-    let error = rig.snapshot().unwrap_err().to_string();
-    assert!(error.contains(SHARD) && error.contains("timeout"), "{error}");
-    assert_eq!(fs::read_to_string(rig.snapshot().unwrap().join(SHARD)).unwrap(), WEIGHTS);
-    assert!(rig.take_requests().contains(&format!("range: bytes={}-", WEIGHTS.len() - 1)));
+fn tries_end_unless_each_brings_more_bytes() {
+    let rig = Rig::new(|_| Answer::new(503, PAGE));
+    rig.assert_fails("owner/model", "503");
+    assert_eq!(rig.mock.take_requests().len(), 6);
+
+    let two_bytes_a_try = |request: &str| {
+        let answer = Answer::to(request);
+        let withheld = if gets(request, SHARD) { answer.body.len().saturating_sub(2) } else { 0 };
+        answer.without_last(withheld)
+    };
+    assert!(Rig::new(two_bytes_a_try).download().len() > 20);
 }
 
 #[test]
-fn a_corrupt_download_is_refused_and_the_next_try_starts_afresh() {
-    let rig = Rig::new();
-    rig.leave_partial_download("garbage");
-    assert!(rig.snapshot().unwrap_err().to_string().contains("SHA-256"));
-    assert_eq!(fs::read_to_string(rig.snapshot().unwrap().join(SHARD)).unwrap(), WEIGHTS);
+fn the_wait_that_the_hub_asks_for_is_kept_unless_it_is_too_long() {
+    let rig = Rig::spoiling_once(|request, answer| match gets(request, "/api/") {
+        true => Answer::new(429, "").with("retry-after", 1),
+        false => answer,
+    });
+    let start = Instant::now();
+    rig.download();
+    assert!(start.elapsed() >= Duration::from_secs(1));
+
+    let waits =
+        [("retry-after", "3600"), ("retry-after", "Fri, 01 Jan 2100 00:00:00 GMT"), ("ratelimit", "\"api\";r=0;t=999")];
+    for (name, value) in waits {
+        let rig = Rig::new(move |_| Answer::new(429, "").with(name, value));
+        rig.assert_fails("owner/model", "asks for a wait of");
+        assert_eq!(rig.mock.take_requests().len(), 1);
+    }
+}
+
+#[test]
+fn a_stalled_download_continues_where_it_stopped() {
+    let mut rig = Rig::spoiling_once(|request, answer| match gets(request, SHARD) {
+        true => answer.without_last(1).stalling(),
+        false => answer,
+    });
+    rig.hub.0.patience = Duration::from_secs(3);
+    assert!(rig.download().concat().contains(&format!("range: bytes={}-", WEIGHTS.len() - 1)));
+}
+
+#[test]
+fn what_an_interrupted_download_left_is_used_if_it_is_right() {
+    let too_long = format!("{WEIGHTS}!");
+    for (left, ranges) in
+        [(&WEIGHTS[..9], &[true][..]), (WEIGHTS, &[]), ("garbage", &[true, false]), (too_long.as_str(), &[false])]
+    {
+        let rig = Rig::new(Answer::to);
+        rig.write(&format!("blobs/{WEIGHTS_ETAG}.incomplete"), left);
+        let requests = rig.download().into_iter().filter(|request| gets(request, SHARD));
+        assert_eq!(Vec::from_iter(requests.map(|request| request.contains("range:"))), ranges, "{left}");
+    }
+}
+
+#[test]
+fn a_page_from_a_proxy_never_enters_the_cache() {
+    for (method, name, page) in
+        [("get", CONFIG, PAGE), ("get", CONFIG, "[]"), ("get", SHARD, PAGE), ("head", CONFIG, PAGE)]
+    {
+        let rig =
+            Rig::spoiling_once(move |request, answer| match request.starts_with(method) && request.contains(name) {
+                true => Answer::new(200, page).with("etag", "\"5f3a-1b\""),
+                false => answer,
+            });
+        rig.assert_fails("owner/model", "ETag");
+        rig.download();
+    }
+}
+
+#[test]
+fn the_token_follows_redirects_within_the_hub_and_no_others() {
+    let storage = Mock::new(|request| Answer::new(200, &Answer::to(request).body).with("etag", "\"its-own\""));
+    let elsewhere = storage.url.clone();
+    let rig = Rig::new(move |request| {
+        let path = request.split(' ').nth(1).unwrap();
+        let host = request.split_once("host: ").unwrap().1.lines().next().unwrap();
+        let to = |location: String| Answer::new(307, "").with("location", location);
+        match path {
+            _ if path.starts_with("/owner/") => to(format!("http://{host}/renamed{path}")),
+            _ if path.starts_with("/renamed/") => to(path.replace("/renamed/", "../../../../../cache/")),
+            _ if path.ends_with(SHARD) => to(format!("{}{path}", elsewhere.trim_start_matches("http:")))
+                .with("x-linked-etag", WEIGHTS_ETAG)
+                .with("x-linked-size", WEIGHTS.len()),
+            _ => Answer::to(request),
+        }
+    });
+    assert!(rig.download().iter().all(has_token));
+    let [request] = &storage.take_requests()[..] else { panic!("the storage is asked once") };
+    assert!(gets(request, SHARD) && !request.contains("authorization"), "{request}");
+
+    Rig::new(|_| Answer::new(302, "").with("location", "again")).assert_fails("owner/model", "without end");
+}
+
+#[test]
+fn a_refusal_names_its_cause() {
+    let stale = || Answer::new(401, "").with("x-error-message", "Invalid credentials in Authorization header");
+    Rig::new(move |_| stale()).assert_fails("owner/model", "the token in HF_TOKEN is invalid or has expired");
+    Rig::new(|_| Answer::new(403, "").with("x-error-code", "GatedRepo")).assert_fails("owner/model", "is gated");
+    Rig::new(Answer::to).assert_fails("owner/model@v9", "no such revision");
+
+    let mut rig = Rig::new(|_| Answer::new(401, ""));
+    rig.hub.0.token = None;
+    rig.assert_fails("owner/model", "needs an HF_TOKEN");
+    assert_eq!(rig.mock.take_requests().len(), 1);
+}
+
+#[test]
+fn a_cache_that_may_be_whole_stands_in_at_once_for_a_hub_that_fails() {
+    let mut rig = Rig::new(Answer::to);
+    rig.download();
+    fs::remove_dir_all(rig.path(".no_exist")).unwrap();
+    rig.mock = Mock::new(|_| Answer::new(503, ""));
+    rig.hub.0.endpoint = rig.mock.url.clone();
+    assert_eq!(rig.download().len(), 1);
+}
+
+#[test]
+fn a_cache_that_snapshot_download_filled_costs_no_request_unless_it_was_filtered() {
+    let filled = |names: &[&str], marker: &str, content: &str| {
+        let rig = Rig::new(Answer::to);
+        for [name, _, content, _] in FILES.iter().filter(|file| names.contains(&file[0])) {
+            rig.write(&format!("snapshots/{COMMIT}/{name}"), content);
+        }
+        rig.write("refs/main", COMMIT);
+        rig.write(marker, content);
+        rig.download()
+    };
+    let files: serde_json::Map<_, _> = FILES.iter().map(|file| (file[0].to_owned(), json!({"size": 1}))).collect();
+    let (tree, listing) = (format!("trees/{COMMIT}.json"), json!({"format_version": 1, "files": files}).to_string());
+    let whole = [CONFIG, SHARD, "tokenizer.json"];
+    assert!(filled(&whole, &tree, &listing).is_empty());
+    assert!(filled(&whole, &format!("snapshots/{COMMIT}/.gitattributes"), "").is_empty());
+    assert!(filled(&[CONFIG, SHARD], &tree, &listing).iter().any(|request| gets(request, "tokenizer.json")));
+}
+
+#[test]
+fn a_revision_gets_its_own_ref_and_a_commit_needs_none() {
+    let rig = Rig::new(Answer::to);
+    let folder = rig.snapshot(&format!("owner/model@{COMMIT}")).unwrap();
+    assert!(!rig.path("refs").exists());
+    assert_eq!(rig.snapshot("owner/model@refs/pr/3").unwrap(), folder);
+    assert_eq!(fs::read_to_string(rig.path("refs/refs/pr/3")).unwrap(), COMMIT);
+    assert!(!rig.path("refs/main").exists());
+
+    rig.mock.take_requests();
+    for revision in [COMMIT, "refs/pr/3"] {
+        assert_eq!(rig.snapshot(&format!("owner/model@{revision}")).unwrap(), folder);
+    }
+    assert!(rig.mock.take_requests().is_empty());
+}
+
+#[test]
+fn one_file_may_be_asked_for_by_any_name() {
+    let rig = Rig::new(Answer::to);
+    let id = ModelId::parse("owner/model:Q4/a #1.gguf").unwrap();
+    let file = id.file.unwrap();
+    let read = || fs::read_to_string(rig.hub.snapshot(&id, |snapshot| snapshot.require(file)).unwrap().join(file));
+    assert_eq!(read().unwrap(), WEIGHTS);
+    assert_eq!(rig.mock.take_requests().len(), 3);
+    assert_eq!(read().unwrap(), WEIGHTS);
+    assert!(rig.mock.take_requests().is_empty());
+
+    let absent = rig.hub.snapshot(&id, |snapshot| snapshot.require("b.gguf")).unwrap_err().to_string();
+    assert!(absent.contains("b.gguf") && absent.contains("no such file"), "{absent}");
 }
 
 #[test]
 fn offline_mode_makes_no_request() {
-    let mut rig = Rig::new();
-    rig.hub.offline = true;
-    assert!(rig.snapshot().unwrap_err().to_string().contains("HF_HUB_OFFLINE"));
-    assert_eq!(rig.take_requests(), "");
-}
-
-#[test]
-fn a_refusal_names_the_token_unless_the_cache_can_stand_in() {
-    let mut rig = Rig::new();
-    let token = rig.hub.token.take();
-    assert!(rig.snapshot().unwrap_err().to_string().contains("HF_TOKEN"));
-
-    rig.hub.token = token;
-    let folder = rig.snapshot().unwrap();
-    fs::remove_dir_all(rig.hub.cache.join("models--owner--model/.no_exist")).unwrap();
-    rig.hub.token = None;
-    assert_eq!(rig.snapshot().unwrap(), folder);
+    let mut rig = Rig::new(Answer::to);
+    rig.hub.0.offline = true;
+    rig.assert_fails("owner/model", "HF_HUB_OFFLINE");
+    assert!(rig.mock.take_requests().is_empty());
 }
