@@ -19,11 +19,12 @@ mod record;
 mod run;
 mod summary;
 mod table;
+mod text_file;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use self::device_flags::DeviceFlags;
 use self::exit::{Exit, Failure};
@@ -66,7 +67,8 @@ enum Command {
 
 /// Runs the command line of this process, with every op, device and architecture that is linked in.
 pub fn main() -> ExitCode {
-    let cli = Cli::try_parse().unwrap_or_else(|error| exit::on_bad_usage(&error));
+    let cli = run::refuse_flag_as_prompt(Cli::command).and_then(|()| Cli::try_parse());
+    let cli = cli.unwrap_or_else(|error| exit::on_bad_usage(&error));
     output::log_to_stderr();
     let mut out = Output::new(cli.json);
     let is_check =

@@ -47,6 +47,11 @@ impl Run {
         self
     }
 
+    pub fn stdin(mut self, file: std::fs::File) -> Self {
+        self.0.stdin(file);
+        self
+    }
+
     pub fn prompt_ids(self, ids: &[u32]) -> Self {
         let ids: Vec<String> = ids.iter().map(u32::to_string).collect();
         self.args(&["--prompt-ids", &ids.join(",")])

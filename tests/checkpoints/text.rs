@@ -29,9 +29,12 @@ fn a_plain_prompt_gets_a_bos_only_where_the_tokenizer_adds_one() {
 }
 
 #[test]
-fn a_templated_prompt_has_exactly_one_bos() {
+fn a_templated_prompt_has_only_the_bos_that_the_template_writes() {
     let ids = assert_prompts_like(&Form::of("mistral"), "mistral-chat");
     assert!(ids[0] == BOS && !ids[1..].contains(&BOS));
+
+    let form = Form::of("mistral").write(TEMPLATE, "{{ messages[0].content }}");
+    assert!(!form.run().args(&["--chat", "--prompt", "Hello"]).steps(1).output().prompt_ids.contains(&BOS));
 }
 
 #[test]
@@ -106,4 +109,50 @@ fn a_missing_or_failing_template_is_refused() {
     chat(&Form::of("qwen3").write(TEMPLATE, "{% for %}")).assert_refused(&["template", "syntax"]);
     let raising = Form::of("qwen3").write(TEMPLATE, "{{ raise_exception('A system turn must come first.') }}");
     chat(&raising).assert_refused(&["A system turn must come first."]);
+}
+
+#[test]
+fn generation_stops_at_an_end_of_turn_that_only_the_tokenizer_names() {
+    let (form, expected) = (Form::of("mistral"), case("mistral"));
+    let vocabulary = form.json("tokenizer.json")["model"]["vocab"].as_object().unwrap().clone();
+    let (end, _) = vocabulary.into_iter().find(|(_, id)| *id == expected.token_ids[1]).unwrap();
+    let form = form.edit_json(SETTINGS, |settings| settings["eos_token"] = json!(end));
+    let output = form.run().prompt_ids(&expected.prompt_ids).output();
+    assert_eq!((&output.token_ids[..], &*output.finish_reason), (&expected.token_ids[..2], "stop"));
+}
+
+#[test]
+fn a_continuation_keeps_the_space_that_it_starts_with() {
+    let expected = case("mistral");
+    let vocab: serde_json::Map<_, _> = (0..320).map(|id| (format!("▁w{id}"), json!(id))).collect();
+    let decoder = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"});
+    let tokenizer = json!({"model": {"type": "BPE", "vocab": vocab, "merges": []}, "decoder": decoder});
+    let form = Form::of("mistral").write("tokenizer.json", tokenizer.to_string());
+    let text = form.run().prompt_ids(&expected.prompt_ids).steps(2).output().text.unwrap();
+    assert_eq!(text, format!(" w{} w{}", expected.token_ids[0], expected.token_ids[1]));
+}
+
+#[test]
+fn a_template_that_would_exhaust_the_machine_is_refused() {
+    let repeat = |start: &str, next: &str, end: &str| {
+        format!(
+            "{{% set ns = namespace(x={start}) %}}{{% for _ in range(99999) %}}{{% set ns.x = {next} %}}{{% endfor %}}{end}"
+        )
+    };
+    for bomb in [
+        repeat("'x'", "ns.x ~ ns.x", ""),
+        repeat("[]", "[[[[ns.x]]]]", "{{ ns.x | pprint }}"),
+        repeat("0", "('x' * 9999999) | upper | length", ""),
+        repeat("0", "range(99999) | list | length", ""),
+        "{{ 'x' * 9999999 }}".to_owned(),
+        "{{ 'a\nb' | indent(9999999999999) }}".to_owned(),
+        "{{ ([1] * 9999999999999) | list }}".to_owned(),
+        "{% set ns = namespace() %}{% set ns.x = ns %}{{ ns ~ '' }}".to_owned(),
+        "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".to_owned(),
+        format!("{{{{ {}x }}}}", "not ".repeat(500_000)),
+        format!("{{{{ x{} }}}}", ".a".repeat(500_000)),
+    ] {
+        let form = Form::of("qwen3").write(TEMPLATE, bomb);
+        form.run().args(&["--chat", "--prompt", "Hello"]).assert_refused(&[TEMPLATE, "the chat template failed"]);
+    }
 }

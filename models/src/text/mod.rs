@@ -150,4 +150,6 @@ impl fmt::Debug for Tokenizer {
 }
 
 #[cfg(test)]
+mod expected;
+#[cfg(test)]
 mod tests;
