@@ -8,13 +8,33 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
 OUTPUT = Path(__file__).resolve().parent.parent / "models/src/text/expected.json"
 SETTINGS, MAP, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
-PROMPTS = ["a b", " a", "a</s>b <s> a", "a <|start|> b<|end|>a [b]", "a  12 e\u0301\n\nb", "<|endoftext|>a<eos>"]
-TEMPLATE = "{{ bos_token }}a {{ messages[0].content }}{{ eos_token }}b{{ unk_token }}{{ end_token }}"
-MESSAGES = [{"role": "system", "content": "é 1 < 2 & it's"}, {"role": "user", "content": ' "😀"\t\\\n\x01\xa0 '}]
+PROMPTS = [
+    "a b",
+    " a",
+    "a</s>b <s> a",
+    "a <|start|> b<|end|>a [b]",
+    "a  12 e\u0301\n\nb",
+    "<|endoftext|>a<eos>",
+]
+TEMPLATE = (
+    "{{ bos_token }}a {{ messages[0].content }}{{ eos_token }}b{{ unk_token }}{{ end_token }}"
+)
+MESSAGES = [
+    {"role": "system", "content": "é 1 < 2 & it's"},
+    {"role": "user", "content": ' "😀"\t\\\n\x01\xa0 '},
+]
 
 Files = dict[str, dict[str, Any]]
 
@@ -30,7 +50,7 @@ TEMPLATES = [
     "{% for key in dict(z=1, a=2) %}{{ key }}{% endfor %}{{ {'z': 1, 'a': 2}.values() | list }}",
     "{% if tools is iterable and tools | length > 0 %}tools{% endif %}{{ documents is none }}{{ tools is defined }}",
     "{% for v in [none, 'a', [], {}, 1, true, missing] %}"
-    "{{ [v is iterable, v is sequence, v is mapping, v is string, v is number, v is callable] }}{% endfor %}",
+    "{{ [v is iterable, v is sequence, v is mapping, v is string, v is number] }}{% endfor %}",
     "{{ missing | length }}{{ missing | items | list }}{{ missing | default('d') }}{{ messages[0].name | string }}",
     "{% set text = messages[0].content %}{{ text[text.find('<'):] }}{{ text.rfind('s') }}{{ text.find('?') }}",
     "{{ 'a-b-c'.rsplit('-', 1) }}{{ 'a-b'.split('-') }}{{ 'ab'.removeprefix('a') }}{{ 'ab'.removesuffix('b') }}",
@@ -42,15 +62,37 @@ TEMPLATES = [
 
 def sentencepiece() -> Tokenizer:
     """In the layout of Llama 2, whose normaliser puts a space before each piece."""
-    names = ["<unk>", "<s>", "</s>", "<0x0A>", "<0xCC>", "<0x81>", *"▁abe12<>/|[]s", "▁a", "▁b", "▁▁"]
+    names = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        "<0x0A>",
+        "<0xCC>",
+        "<0x81>",
+        *"▁abe12<>/|[]s",
+        "▁a",
+        "▁b",
+        "▁▁",
+    ]
     merges = [("▁", "a"), ("▁", "b"), ("▁", "▁")]
     vocabulary = {name: index for index, name in enumerate(names)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True, fuse_unk=True))
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer = Tokenizer(
+        models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True, fuse_unk=True)
+    )
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1, 0),
+    ]
     tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.add_special_tokens(names[:3])
-    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 1)]
+    )
     return tokenizer
 
 
@@ -59,7 +101,10 @@ def byte_level() -> Tokenizer:
     names = [*"abe12<>/|[]sĠĊÌģÃ©", "Ġa", "Ġb", "ĠĠ", "12", "ĊĊ"]
     merges = [("Ġ", "a"), ("Ġ", "b"), ("Ġ", "Ġ"), ("1", "2"), ("Ċ", "Ċ")]
     tokenizer = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, merges))
-    steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    steps = [
+        pre_tokenizers.Digits(individual_digits=True),
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+    ]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<s>", AddedToken("</s>", rstrip=True, normalized=False)])
@@ -68,15 +113,29 @@ def byte_level() -> Tokenizer:
 
 def variants(size: int) -> Iterator[Files]:
     """What may lie beside a `tokenizer.json` of `size` tokens."""
-    markers = {size: {"content": "<|start|>", "special": True, "lstrip": True}, size + 1: {"content": "<|end|>"}}
+    markers = {
+        size: {"content": "<|start|>", "special": True, "lstrip": True},
+        size + 1: {"content": "<|end|>"},
+    }
     yield {}
     yield {SETTINGS: {"legacy": True, "add_bos_token": False, "bos_token": None}}
     yield {SETTINGS: {"legacy": False, "add_prefix_space": False, "split_special_tokens": True}}
-    yield {SETTINGS: {"add_prefix_space": True, "additional_special_tokens": ["<|end|>", "<|start|>"]}}
-    yield {SETTINGS: {"added_tokens_decoder": markers, "eos_token": "<|end|>"}, MAP: {"eos_token": "<s>"}}
-    yield {SETTINGS: {"eos_token": "</s>"}, MAP: {"eos_token": {"content": "<|end|>", "rstrip": True}}}
+    yield {
+        SETTINGS: {"add_prefix_space": True, "additional_special_tokens": ["<|end|>", "<|start|>"]}
+    }
+    yield {
+        SETTINGS: {"added_tokens_decoder": markers, "eos_token": "<|end|>"},
+        MAP: {"eos_token": "<s>"},
+    }
+    yield {
+        SETTINGS: {"eos_token": "</s>"},
+        MAP: {"eos_token": {"content": "<|end|>", "rstrip": True}},
+    }
     yield {SETTINGS: {"eos_token": "</s>", "extra_special_tokens": {"end_token": "<|end|>"}}}
-    yield {SETTINGS: {"eos_token": "<|end|>"}, ADDED: {"<|start|>": size, "<|end|>": size + 1, "[b]": size + 5}}
+    yield {
+        SETTINGS: {"eos_token": "<|end|>"},
+        ADDED: {"<|start|>": size, "<|end|>": size + 1, "[b]": size + 5},
+    }
 
 
 def load(files: Files) -> Any:
@@ -86,14 +145,25 @@ def load(files: Files) -> Any:
         return transformers.AutoTokenizer.from_pretrained(folder)
 
 
-def case(base: str, tokenizer: Tokenizer, model_type: str, declared: str | None, beside: Files) -> dict[str, Any]:
+def case(
+    base: str, tokenizer: Tokenizer, model_type: str, declared: str | None, beside: Files
+) -> dict[str, Any]:
     settings = {"chat_template": TEMPLATE, "tokenizer_class": declared, **beside.get(SETTINGS, {})}
     files = {**beside, SETTINGS: settings, "config.json": {"model_type": model_type}}
     loaded = load({**files, "tokenizer.json": json.loads(tokenizer.to_str())})
     ids = [loaded(prompt)["input_ids"] for prompt in PROMPTS]
-    chat = loaded.apply_chat_template([{"role": "user", "content": "b"}], return_dict=True)["input_ids"]
+    chat = loaded.apply_chat_template([{"role": "user", "content": "b"}], return_dict=True)[
+        "input_ids"
+    ]
     texts = loaded.batch_decode(ids, skip_special_tokens=True)
-    return {"base": base, "files": files, "ids": ids, "texts": texts, "chat": chat, "eos": loaded.eos_token_id}
+    return {
+        "base": base,
+        "files": files,
+        "ids": ids,
+        "texts": texts,
+        "chat": chat,
+        "eos": loaded.eos_token_id,
+    }
 
 
 def main() -> None:
@@ -118,11 +188,20 @@ def main() -> None:
     cases = [
         case(base, bases[base], model_type, declared, beside)
         for base, model_type, declared in with_each_variant + alone
-        for beside in ([{}] if (base, model_type, declared) in alone else variants(bases[base].get_vocab_size()))
+        for beside in (
+            [{}]
+            if (base, model_type, declared) in alone
+            else variants(bases[base].get_vocab_size())
+        )
     ]
     tokenizers = {name: json.loads(tokenizer.to_str()) for name, tokenizer in bases.items()}
-    renderer = load({"tokenizer.json": tokenizers["byte-level"], "config.json": {"model_type": "mistral"}})
-    rendered = [(text, renderer.apply_chat_template(MESSAGES, chat_template=text, tokenize=False)) for text in TEMPLATES]
+    renderer = load(
+        {"tokenizer.json": tokenizers["byte-level"], "config.json": {"model_type": "mistral"}}
+    )
+    rendered = [
+        (text, renderer.apply_chat_template(MESSAGES, chat_template=text, tokenize=False))
+        for text in TEMPLATES
+    ]
     document = {
         "transformers": transformers.__version__,
         "tokenizers": tokenizers,

@@ -77,15 +77,15 @@ fn gets(request: &str, name: &str) -> bool {
     request.starts_with("get") && request.contains(name)
 }
 
-fn has_token(request: &String) -> bool {
-    request.contains("authorization: bearer secret")
+fn have_token(requests: &[String]) -> bool {
+    requests.iter().all(|request| request.contains("authorization: bearer secret"))
 }
 
 #[test]
 fn only_the_needed_files_are_downloaded_and_only_once() {
     let rig = Rig::new(Answer::to);
     let requests = rig.download();
-    assert!(requests.iter().all(has_token) && !requests.concat().contains("consolidated"));
+    assert!(have_token(&requests) && !requests.concat().contains("consolidated"));
     assert!(rig.download().is_empty());
 }
 
@@ -195,7 +195,7 @@ fn the_token_follows_redirects_within_the_hub_and_no_others() {
             _ => Answer::to(request),
         }
     });
-    assert!(rig.download().iter().all(has_token));
+    assert!(have_token(&rig.download()));
     let [request] = &storage.take_requests()[..] else { panic!("the storage is asked once") };
     assert!(gets(request, SHARD) && !request.contains("authorization"), "{request}");
 

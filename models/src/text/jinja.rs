@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use chrono::format::StrftimeItems;
 use chrono::{DateTime, FixedOffset};
-use minijinja::value::{Value, ValueKind, from_args};
+use minijinja::value::{Value, from_args};
 use minijinja::{Environment, Error, State, filters, tests};
 
 use super::python::{self, invalid};
@@ -42,7 +42,6 @@ pub(super) fn environment(now: DateTime<FixedOffset>) -> Environment<'static> {
     jinja.add_test("iterable", is_collection);
     jinja.add_test("sequence", is_collection);
     jinja.add_test("number", |value: &Value| tests::is_number(value) || tests::is_boolean(value));
-    jinja.add_test("callable", |value: &Value| value.kind() == ValueKind::Plain);
     jinja
 }
 

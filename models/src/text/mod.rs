@@ -14,7 +14,8 @@ use std::panic::{self, AssertUnwindSafe};
 use opsel_ops::{Error, Result};
 use tokenizers::models::bpe::BPE;
 use tokenizers::{
-    AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+    AddedToken, Decoder, DecoderWrapper, NormalizedString, Normalizer, NormalizerWrapper, PostProcessorWrapper,
+    PreTokenizerWrapper, TokenizerImpl,
 };
 
 use crate::files::Files;
@@ -80,13 +81,29 @@ impl Tokenizer {
 
     /// The text of `ids`, without special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        guarded(|| self.inner.decode(ids, true))
-            .map_err(|error| Error::input(format!("{}: cannot decode: {error}", self.file)))
+        let tokens: Vec<_> = ids.iter().filter_map(|&id| self.token(id)).collect();
+        let decode = || match self.inner.get_decoder() {
+            Some(decoder) => decoder.decode(tokens),
+            None => Ok(tokens.join(" ")),
+        };
+        guarded(decode).map_err(|error| Error::input(format!("{}: cannot decode: {error}", self.file)))
     }
 
     /// A decoder for ids that arrive one at a time.
     pub fn stream(&self) -> TextStream<'_> {
         TextStream::new(self)
+    }
+
+    /// `None` for an id that has no text. An added token that is matched after the normaliser stands for its
+    /// normalised text, which may start with a space.
+    fn token(&self, id: u32) -> Option<String> {
+        let added = self.inner.get_added_vocabulary();
+        let token = self.inner.id_to_token(id).filter(|token| !added.is_special_token(token))?;
+        let is_normalized = added.get_added_tokens_decoder().get(&id).is_some_and(|token| token.normalized);
+        let Some(normalizer) = self.inner.get_normalizer().filter(|_| is_normalized) else { return Some(token) };
+        let mut text = NormalizedString::from(token);
+        normalizer.normalize(&mut text).ok()?;
+        Some(text.get().to_owned())
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {

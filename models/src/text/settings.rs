@@ -46,7 +46,8 @@ impl Settings {
         if let Some(decoder) = settings.config.section(DECODER)? {
             for (key, value) in decoder.entries() {
                 let id = key.parse().map_err(|_| decoder.error(key, "is not a token id"))?;
-                settings.declared.insert(id, token(&decoder, key, value, false)?);
+                let is_named = settings.named.iter().any(|(_, token)| value["content"] == token.content);
+                settings.declared.insert(id, token(&decoder, key, value, is_named)?);
             }
         }
         for (content, _) in added.entries() {

@@ -25,13 +25,13 @@ impl<'a> TextStream<'a> {
 
     /// Makes the text a continuation of `prompt`, so that a space at its start is kept.
     pub fn after(mut self, prompt: &[u32]) -> Result<Self> {
-        if prompt.iter().all(|&id| self.token(id).is_none()) {
+        if prompt.iter().all(|&id| self.tokenizer.token(id).is_none()) {
             return Ok(self);
         }
         // Any token of whole characters can stand for the prompt, whose own last bytes could merge with new ones.
         let vocabulary = 0..self.tokenizer.inner.get_vocab_size(false) as u32;
         for id in prompt.iter().rev().copied().chain(vocabulary) {
-            if self.token(id).is_some_and(|token| !is_byte(&token)) {
+            if self.tokenizer.token(id).is_some_and(|token| !is_byte(&token)) {
                 let text = self.tokenizer.decode(&[id])?;
                 if !text.contains(char::REPLACEMENT_CHARACTER) {
                     (self.ids, self.given) = (vec![id], text);
@@ -44,7 +44,7 @@ impl<'a> TextStream<'a> {
 
     /// The text that `id` settles, which is empty in the middle of a character.
     pub fn push(&mut self, id: u32) -> Result<String> {
-        let Some(token) = self.token(id) else { return Ok(String::new()) };
+        let Some(token) = self.tokenizer.token(id) else { return Ok(String::new()) };
         self.ids.push(id);
         // A run of byte tokens decodes as a whole: one bad byte at its end replaces every character before it.
         if is_byte(&token) {
@@ -59,12 +59,6 @@ impl<'a> TextStream<'a> {
     /// The text that was held back.
     pub fn finish(self) -> Result<String> {
         Ok(self.news(&self.tokenizer.decode(&self.ids)?))
-    }
-
-    /// `None` for an id that has no text.
-    fn token(&self, id: u32) -> Option<String> {
-        let inner = &self.tokenizer.inner;
-        inner.id_to_token(id).filter(|token| !inner.get_added_vocabulary().is_special_token(token))
     }
 
     /// Only the last character can be the start of one that later bytes complete.
