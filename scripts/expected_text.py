@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes what `transformers` makes of small tokenizers and chat templates to models/src/text/expected.json."""
+"""Writes what `transformers` makes of small tokenizers and chat templates, for the tests."""
 
 import json
 import tempfile
@@ -40,23 +40,33 @@ Files = dict[str, dict[str, Any]]
 
 TEMPLATES = [
     "{{ messages | tojson }}",
-    "{{ messages | tojson(ensure_ascii=True) }}{{ 'é' | tojson(ensure_ascii=False) }}{{ 'é' | tojson(true) }}",
+    "{{ messages | tojson(ensure_ascii=True) }}{{ 'é' | tojson(ensure_ascii=False) }}"
+    "{{ 'é' | tojson(true) }}",
     "{{ {'z': [1, {}, [], {'y': none}], 'a': true, 3: 2.0} | tojson(indent=2) }}",
     "{{ {'z': [1], 'a': 2} | tojson(separators=(',', ':'), sort_keys=true) }}",
-    "{{ [1, [2]] | tojson(indent='\t') }}{{ [1] | tojson(indent=0) }}{{ [1, 2] | tojson(indent=none) }}",
+    "{{ [1, [2]] | tojson(indent='\t') }}{{ [1] | tojson(indent=0) }}"
+    "{{ [1, 2] | tojson(indent=none) }}",
     "{{ [1e-7, 1e16, 0.0001, 1.5e300, -3] | tojson }} {{ 1e-5 }} {{ 4 / 2 }}",
-    "{{ messages }}|{{ messages[0] | string }}|{{ [none, true, 1.0, {'a': \"'\\\"\"}] }}|{{ none }}{{ missing }}",
+    "{{ messages }}|{{ messages[0] | string }}|{{ [none, true, 1.0, {'a': \"'\\\"\"}] }}|"
+    "{{ none }}{{ missing }}",
     "{% for key, value in {'z': 1, 'a': 2}.items() %}{{ key }}{% endfor %}{{ messages[0] | list }}",
     "{% for key in dict(z=1, a=2) %}{{ key }}{% endfor %}{{ {'z': 1, 'a': 2}.values() | list }}",
-    "{% if tools is iterable and tools | length > 0 %}tools{% endif %}{{ documents is none }}{{ tools is defined }}",
+    "{% if tools is iterable and tools | length > 0 %}tools{% endif %}{{ documents is none }}"
+    "{{ tools is defined }}",
     "{% for v in [none, 'a', [], {}, 1, true, missing] %}"
     "{{ [v is iterable, v is sequence, v is mapping, v is string, v is number] }}{% endfor %}",
-    "{{ missing | length }}{{ missing | items | list }}{{ missing | default('d') }}{{ messages[0].name | string }}",
-    "{% set text = messages[0].content %}{{ text[text.find('<'):] }}{{ text.rfind('s') }}{{ text.find('?') }}",
-    "{{ 'a-b-c'.rsplit('-', 1) }}{{ 'a-b'.split('-') }}{{ 'ab'.removeprefix('a') }}{{ 'ab'.removesuffix('b') }}",
-    "{% for m in messages[::-1] %}\r\n  {%- generation %}{{ m['role'].title() }}{% endgeneration -%}\r  {% endfor %}\n",
-    "{% set ns = namespace(n=0) %}{% for m in messages %}{% set ns.n = ns.n + 1 %}{% break %}{% endfor %}{{ ns.n }}",
-    "{{ messages | selectattr('role', 'equalto', 'user') | map(attribute='content') | map('trim') | join(', ') }}",
+    "{{ missing | length }}{{ missing | items | list }}{{ missing | default('d') }}"
+    "{{ messages[0].name | string }}",
+    "{% set text = messages[0].content %}{{ text[text.find('<'):] }}{{ text.rfind('s') }}"
+    "{{ text.find('?') }}",
+    "{{ 'a-b-c'.rsplit('-', 1) }}{{ 'a-b'.split('-') }}{{ 'ab'.removeprefix('a') }}"
+    "{{ 'ab'.removesuffix('b') }}",
+    "{% for m in messages[::-1] %}\r\n  {%- generation %}{{ m['role'].title() }}"
+    "{% endgeneration -%}\r  {% endfor %}\n",
+    "{% set ns = namespace(n=0) %}{% for m in messages %}{% set ns.n = ns.n + 1 %}{% break %}"
+    "{% endfor %}{{ ns.n }}",
+    "{{ messages | selectattr('role', 'equalto', 'user') "
+    "| map(attribute='content') | map('trim') | join(', ') }}",
 ]
 
 
@@ -97,7 +107,7 @@ def sentencepiece() -> Tokenizer:
 
 
 def byte_level() -> Tokenizer:
-    """It splits digits off, which neither `GPT2Tokenizer` nor `Qwen2Tokenizer` does in the same way."""
+    """It splits text otherwise than `GPT2Tokenizer` and `Qwen2Tokenizer` do."""
     names = [*"abe12<>/|[]sĠĊÌģÃ©", "Ġa", "Ġb", "ĠĠ", "12", "ĊĊ"]
     merges = [("Ġ", "a"), ("Ġ", "b"), ("Ġ", "Ġ"), ("1", "2"), ("Ċ", "Ċ")]
     tokenizer = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, merges))
