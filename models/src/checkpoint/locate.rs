@@ -37,7 +37,7 @@ fn fetch_model(repository: &str, snapshot: &Snapshot) -> Result<()> {
     let names = snapshot.names();
     refuse_adapter(repository, names)?;
     let ggufs: Vec<_> = names.iter().map(String::as_str).filter(|name| name.ends_with(".gguf")).collect();
-    if !ggufs.is_empty() && !names.iter().any(|name| name == CONFIG || name.ends_with(".safetensors")) {
+    if !ggufs.is_empty() && !names.iter().any(|name| name.ends_with(".safetensors")) {
         let ggufs = ggufs.join(", ");
         return Err(Error::input(format!("{repository} has only GGUF files; name one as {repository}:FILE: {ggufs}")));
     }

@@ -146,7 +146,7 @@ impl Checkpoint {
             }
             .map_err(Arc::new)
         });
-        parsed.as_ref().map(Option::as_ref).map_err(|error| Error::input(error.to_string()))
+        parsed.as_ref().map(Option::as_ref).map_err(|error| Error::input(error.to_string()).with_source(error.clone()))
     }
 
     /// The chat template. It is an error to have none.

@@ -21,8 +21,7 @@ pub(super) fn open(files: &Files, config: &Config) -> Result<Tensors> {
         if !files.contains(file) {
             return Err(Error::input(format!("{label}: this shard is missing, though {index} names it")));
         }
-        let stored = parse(&files.map(file)?).map_err(|problem| Error::input(format!("{label}: {problem}")))?;
-        for (name, tensor) in stored {
+        for (name, tensor) in parse(&label, &files.map(file)?)? {
             if shards.index.get(&name).is_some_and(|home| home != file) {
                 continue;
             }
@@ -42,19 +41,25 @@ pub(super) fn open(files: &Files, config: &Config) -> Result<Tensors> {
 
 /// Splits one safetensors file into its tensors. The library's own reader is not used because its errors name neither
 /// the tensor nor the sizes.
-fn parse(file: &Bytes) -> Result<Vec<(String, StoredTensor)>, String> {
+fn parse(label: &str, file: &Bytes) -> Result<Vec<(String, StoredTensor)>> {
+    let invalid = |problem: String| Error::input(format!("{label}: {problem}"));
     let Some((length, rest)) = file.split_first_chunk::<8>() else {
-        return Err(format!("the file is cut off: {} bytes cannot hold a safetensors header", file.len()));
+        return Err(invalid(format!("the file is cut off: {} bytes cannot hold a safetensors header", file.len())));
     };
     let length = u64::from_le_bytes(*length);
     if length > MAX_JSON_BYTES {
-        return Err(format!("the header claims {length} bytes, over the limit of 100 MB; is this a safetensors file?"));
+        return Err(invalid(format!(
+            "the header claims {length} bytes, over the limit of 100 MB; is this a safetensors file?"
+        )));
     }
     let Some((header, data)) = rest.split_at_checked(length as usize) else {
-        return Err(format!("the file is cut off: its header takes {length} bytes, but only {} follow", rest.len()));
+        return Err(invalid(format!(
+            "the file is cut off: its header takes {length} bytes, but only {} follow",
+            rest.len()
+        )));
     };
-    let Header(mut entries) =
-        serde_json::from_slice(header).map_err(|error| format!("the safetensors header is not valid: {error}"))?;
+    let Header(mut entries) = serde_json::from_slice(header)
+        .map_err(|error| invalid(format!("the safetensors header is not valid: {error}")).with_source(error))?;
     entries.sort_by_key(|(_, info)| info.data_offsets);
 
     let data_start = 8 + header.len();
@@ -62,13 +67,18 @@ fn parse(file: &Bytes) -> Result<Vec<(String, StoredTensor)>, String> {
     let split = |(name, TensorInfo { dtype, shape, data_offsets: (start, end) })| {
         let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &dim| bits.checked_mul(dim));
         if bits.is_none() || end.checked_sub(start).and_then(|bytes| bytes.checked_mul(8)) != bits {
-            return Err(format!("tensor {name}: bytes {start}..{end} do not fit its shape {shape:?} of {dtype}"));
+            return Err(invalid(format!(
+                "tensor {name}: bytes {start}..{end} do not fit its shape {shape:?} of {dtype}"
+            )));
         }
         let Ok(bytes) = file.slice(data_start.saturating_add(start)..data_start.saturating_add(end)) else {
-            return Err(format!("the file is cut off: tensor {name} ends at data byte {end} of {}", data.len()));
+            return Err(invalid(format!(
+                "the file is cut off: tensor {name} ends at data byte {end} of {}",
+                data.len()
+            )));
         };
         if start < previous_end {
-            return Err(format!("tensor {name} overlaps the tensor before it"));
+            return Err(invalid(format!("tensor {name} overlaps the tensor before it")));
         }
         previous_end = end;
         Ok((name, StoredTensor { element: Element::Plain(dtype), shape, bytes, interleaved_heads: None }))

@@ -80,7 +80,9 @@ impl Weights {
             (self.floats(&scales, &groups, &reason, read)?, self.floats(&biases, &groups, &reason, read)?);
         let affine =
             widen(codes, bits).and_then(|(codes, bits)| AffineWeight::new(codes, scales, biases, bits, group_size));
-        affine.map(HostWeight::Affine).map_err(|error| self.error(&weight, format!("is not MLX affine: {error}")))
+        affine
+            .map(HostWeight::Affine)
+            .map_err(|error| self.error(&weight, format!("is not MLX affine: {error}")).with_source(error))
     }
 
     /// An unread tensor in a layer or module that runs, such as a bias, means that the checkpoint is of another model

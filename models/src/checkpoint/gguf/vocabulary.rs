@@ -163,6 +163,6 @@ impl Gguf {
     }
 
     fn invalid(&self, error: tokenizers::Error) -> Error {
-        Error::input(format!("{}: not a valid tokenizer: {error}", self.label))
+        Error::input(format!("{}: not a valid tokenizer: {error}", self.label)).with_source(error)
     }
 }
