@@ -46,6 +46,7 @@ pub(crate) trait AnyDevice: Any {
     fn read_kv(&self, cache: &dyn Any, block: usize) -> Result<KvBlock>;
     fn write_kv(&self, cache: &mut dyn Any, block: usize, data: &KvBlock) -> Result<()>;
     fn finish_step(&self, outputs: &[&Tensor]) -> Result<()>;
+    fn finds_bad_logits(&self, logits: &Tensor) -> Result<bool>;
     fn sync(&self) -> Result<()>;
     fn bucket(&self, step: &Step) -> Option<u64>;
     fn record(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Recording>>;
@@ -113,6 +114,10 @@ impl<D: Device> AnyDevice for D {
     fn finish_step(&self, outputs: &[&Tensor]) -> Result<()> {
         let outputs: Vec<_> = outputs.iter().map(|tensor| typed(tensor.stored())).collect::<Result<_>>()?;
         Device::finish_step(self, &outputs)
+    }
+
+    fn finds_bad_logits(&self, logits: &Tensor) -> Result<bool> {
+        Device::finds_bad_logits(self, typed(logits.stored())?)
     }
 
     fn sync(&self) -> Result<()> {

@@ -15,6 +15,8 @@ pub enum ErrorKind {
     Failed,
     /// This machine cannot run the device.
     Unavailable,
+    /// A disk or the network failed.
+    System,
 }
 
 type Source = Box<dyn std::error::Error + Send + Sync>;
@@ -46,6 +48,10 @@ pub enum Error {
     #[error("{0}")]
     #[non_exhaustive]
     Unavailable(String, #[source] Option<Source>),
+    /// A disk or the network failed.
+    #[error("{0}")]
+    #[non_exhaustive]
+    System(String, #[source] Source),
     /// No provider took a call, and the context is strict.
     #[error("{op} at {site} would fall back to the host, which strict mode forbids: {reasons}")]
     #[non_exhaustive]
@@ -94,6 +100,11 @@ impl Error {
         Self::Unavailable(reason.into(), None)
     }
 
+    /// A failure of a disk or the network. `cause` is its [`source`](std::error::Error::source).
+    pub fn system(message: impl Into<String>, cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::System(message.into(), cause.into())
+    }
+
     /// Keeps the error that caused this one, for [`source`](std::error::Error::source). The message stays as it is.
     pub fn with_source(mut self, cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         if let Self::Input(_, source) | Self::Device(_, source) | Self::Unavailable(_, source) = &mut self {
@@ -108,6 +119,7 @@ impl Error {
             Self::Input(..) | Self::Shape { .. } => ErrorKind::Input,
             Self::Device(..) | Self::Strict { .. } => ErrorKind::Failed,
             Self::Unavailable(..) => ErrorKind::Unavailable,
+            Self::System(..) => ErrorKind::System,
             Self::Call { provider: Some(_), .. } => ErrorKind::Failed,
             Self::Call { cause, .. } => cause.kind(),
         }

@@ -49,7 +49,7 @@ pub(super) struct Failure {
 impl Failure {
     pub(super) fn new(kind: ErrorKind, message: impl ToString) -> Self {
         let exit = match kind {
-            ErrorKind::Input => Exit::BadInput,
+            ErrorKind::Input | ErrorKind::System => Exit::BadInput,
             ErrorKind::Unavailable => Exit::NothingChecked,
             _ => Exit::Failed,
         };

@@ -91,6 +91,14 @@ impl Run {
         output
     }
 
+    /// Checks for exit code 1, and a message that holds `cause`.
+    #[track_caller]
+    pub fn assert_fails(mut self, cause: &str) {
+        let output = self.0.output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && message.contains(cause), "{}: {message}", output.status);
+    }
+
     /// Checks for exit code 2, no result, and a message that holds each of `causes`.
     #[track_caller]
     pub fn assert_refused(mut self, causes: &[&str]) {

@@ -67,3 +67,18 @@ fn an_index_cannot_name_a_file_outside_its_folder() {
         form.assert_refused(&[INDEX, "outside"]);
     }
 }
+
+#[test]
+fn prompts_past_64_mib_of_logits_queue_and_are_sampled_alike() {
+    let vocabulary = 151_936;
+    let form = Form::of("qwen3").set(json!({"vocab_size": vocabulary})).edit_tensors(|tensors| {
+        let table = tensors.get_mut("model.embed_tokens.weight").unwrap();
+        table.bytes = table.bytes.repeat(vocabulary / table.shape[0] + 1)[..vocabulary * table.shape[1] * 2].to_vec();
+        table.shape[0] = vocabulary;
+    });
+    let run = (0..112).fold(form.run(), |run, _| run.prompt_ids(&[5]));
+    let report = run.args(&["--max-tokens=1", "--temperature=1", "--seed=1", "--json"]).stdout();
+    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    assert_eq!([&report["usage"]["peak_kv_blocks"], &report["usage"]["forward_passes"]], [110, 2]);
+    assert_eq!(report["outputs"][0], report["outputs"][111]);
+}

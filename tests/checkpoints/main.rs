@@ -14,6 +14,7 @@ mod bad_weights;
 mod config;
 mod gguf;
 mod limits;
+mod not_finite;
 mod prompts;
 mod quantised;
 mod rope;

@@ -76,7 +76,7 @@ impl<'a> Batch<'a> {
     }
 
     fn admit(&mut self) {
-        while self.running.len() < self.engine.options.max_batch
+        while self.running.len() < self.engine.options.batch_limit(&self.engine.spec)
             && let Some(request) = self.requests.get(self.next)
             && let Some(reserved) = self.reserve(request)
         {
@@ -105,7 +105,7 @@ impl<'a> Batch<'a> {
         let output = self.engine.pass(&step, yielding.iter().any(needs_logits))?;
         let logits = output.logits.as_ref().map(|logits| logits.floats());
         let mut rows = logits.as_deref().unwrap_or_default().chunks(self.engine.spec.vocab_size);
-        let choose = |(index, argmax)| self.choose(index, argmax, rows.next());
+        let choose = |(index, argmax)| self.choose(index, argmax, rows.next(), output.bad_logits);
         let tokens = yielding.into_iter().zip(output.argmax.iter().copied()).map(choose).collect();
 
         for finished in self.running.extract_if(.., |running| running.finished) {
@@ -147,7 +147,7 @@ impl<'a> Batch<'a> {
         Ok((Step::new(sequences, self.engine.context.kv_block_size())?, yielding))
     }
 
-    fn choose(&mut self, index: usize, argmax: u32, logits: Option<&[f32]>) -> Result<Token> {
+    fn choose(&mut self, index: usize, argmax: u32, logits: Option<&[f32]>, bad_logits: bool) -> Result<Token> {
         let running = &mut self.running[index];
         let (request, completion) = (&self.requests[running.request], &mut self.completions[running.request]);
         let logprobs = logits.filter(|_| request.needs_logits()).map(|logits| {
@@ -157,9 +157,9 @@ impl<'a> Batch<'a> {
         });
         let id = match (&request.choice, running.sampler.as_mut().zip(logprobs.as_ref())) {
             (Choice::Forced(tokens), _) => tokens[completion.token_ids.len()],
-            (_, Some((sampler, logprobs))) => {
-                sampler.sample(logprobs).ok_or_else(|| Error::device("cannot sample: the logits are not finite"))?
-            }
+            // One NaN or +∞ among the logits makes every log-prob NaN.
+            _ if bad_logits || logprobs.as_ref().is_some_and(|row| row[0].is_nan()) => return Err(not_finite()),
+            (_, Some((sampler, logprobs))) => sampler.sample(logprobs).ok_or_else(not_finite)?,
             _ if (argmax as usize) < self.engine.spec.vocab_size => argmax,
             _ => return Err(Error::device(format!("GreedyArgmax chose {argmax}, which is past the vocabulary"))),
         };
@@ -177,6 +177,13 @@ impl<'a> Batch<'a> {
             finish_reason: running.finished.then_some(completion.finish_reason),
         })
     }
+}
+
+fn not_finite() -> Error {
+    Error::device(
+        "a logit is NaN or not finite: a weight is, or a value has passed the range of the device's type (65,504 for \
+         keys and values in f16); `opsel diff` names the call where that begins",
+    )
 }
 
 impl Running {

@@ -28,7 +28,7 @@ pub use sampling::Sampling;
 pub struct EngineOptions {
     rope: RopePath,
     prefill_chunk: usize,
-    max_batch: usize,
+    max_batch: Option<usize>,
     prefill_first: bool,
     allow_unlisted: bool,
 }
@@ -38,7 +38,7 @@ impl Default for EngineOptions {
         Self {
             rope: RopePath::default(),
             prefill_chunk: Self::DEFAULT_PREFILL_CHUNK,
-            max_batch: usize::MAX,
+            max_batch: None,
             prefill_first: false,
             allow_unlisted: false,
         }
@@ -59,9 +59,10 @@ impl EngineOptions {
         Self { prefill_chunk, ..self }
     }
 
-    /// Sets the most sequences that run at once, and so the size of the pool. By default all do.
+    /// Sets the most sequences that run at once, and so the size of the pool. The others queue. By default it is as
+    /// many as have 64 MiB of logits, and at least 16.
     pub fn max_batch(self, max_batch: usize) -> Self {
-        Self { max_batch, ..self }
+        Self { max_batch: Some(max_batch), ..self }
     }
 
     /// Makes decoding wait while any prompt is being fed. By default one pass does both.
@@ -76,7 +77,7 @@ impl EngineOptions {
 
     /// Refuses settings that cannot run, and an architecture that the device does not list. Loading checks this first.
     pub fn check(&self, context: &Context, architecture: &str) -> Result<()> {
-        if self.prefill_chunk == 0 || self.max_batch == 0 {
+        if self.prefill_chunk == 0 || self.max_batch == Some(0) {
             return Err(Error::input("the prefill chunk and the batch must each be at least 1"));
         }
         match context.architectures() {
@@ -87,6 +88,10 @@ impl EngineOptions {
             ))),
             _ => Ok(()),
         }
+    }
+
+    fn batch_limit(&self, spec: &ModelSpec) -> usize {
+        self.max_batch.unwrap_or(((64 << 20) / size_of::<f32>() / spec.vocab_size).max(16))
     }
 
     fn peak_blocks(&self, request: &Request, spec: &ModelSpec, paging: Paging) -> usize {
@@ -134,6 +139,8 @@ struct KvGroup {
 struct PassOutput {
     argmax: Vec<u32>,
     logits: Option<HostTensor>,
+    /// Whether the device saw a NaN or +∞ among the logits.
+    bad_logits: bool,
 }
 
 impl Engine {
@@ -248,6 +255,7 @@ impl Engine {
             usage.bytes_requested += outputs.iter().map(|tensor| tensor.size_in_bytes()).sum::<u64>();
             Ok(PassOutput {
                 argmax: context.download(ids)?.ids()?,
+                bad_logits: context.finds_bad_logits(logits)?,
                 logits: download_logits.then(|| context.download(logits)).transpose()?,
             })
         };

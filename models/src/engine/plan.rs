@@ -29,7 +29,7 @@ impl Plan {
                 let paging = Paging { block_size, window: layer.window };
                 let mut peaks: Vec<_> = work.iter().map(|request| options.peak_blocks(request, spec, paging)).collect();
                 peaks.sort_unstable();
-                let blocks = peaks.into_iter().rev().take(options.max_batch).fold(0, usize::saturating_add);
+                let blocks = peaks.into_iter().rev().take(options.batch_limit(spec)).fold(0, usize::saturating_add);
                 groups.push((paging, blocks.max(1)));
                 groups.len() - 1
             });

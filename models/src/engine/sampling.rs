@@ -29,31 +29,30 @@ impl Sampling {
 pub(super) struct Sampler {
     sampling: Sampling,
     rng: Xoshiro256PlusPlus,
-    /// Ids with their unnormalised probabilities, kept between tokens for the allocation.
-    candidates: Vec<(u32, f32)>,
 }
 
 impl Sampler {
     pub fn new(sampling: Sampling) -> Self {
-        Self { sampling, rng: Xoshiro256PlusPlus::seed_from_u64(sampling.seed), candidates: Vec::new() }
+        Self { sampling, rng: Xoshiro256PlusPlus::seed_from_u64(sampling.seed) }
     }
 
     /// `None` when the row is no distribution: it has a NaN.
     pub fn sample(&mut self, logprobs: &[f32]) -> Option<u32> {
         let Sampling { temperature, top_p, .. } = self.sampling;
         let best = maximum(logprobs);
-        self.candidates.clear();
-        self.candidates.extend((0..).zip(logprobs.iter().map(|logprob| ((logprob - best) / temperature).exp())));
-        let mut total: f64 = self.candidates.iter().map(|&(_, weight)| f64::from(weight)).sum();
+        // Ids with their unnormalised probabilities.
+        let mut candidates =
+            Vec::from_iter((0..).zip(logprobs.iter().map(|logprob| ((logprob - best) / temperature).exp())));
+        let mut total: f64 = candidates.iter().map(|&(_, weight)| f64::from(weight)).sum();
         if total.is_nan() {
             return None;
         }
         if top_p < 1.0 {
-            total = self.keep_nucleus(total, f64::from(top_p));
+            total = keep_nucleus(&mut candidates, total, f64::from(top_p));
         }
         let mut remaining = self.rng.random::<f64>() * total;
         let mut chosen = None;
-        for &(id, weight) in self.candidates.iter().filter(|(_, weight)| *weight > 0.0) {
+        for &(id, weight) in candidates.iter().filter(|(_, weight)| *weight > 0.0) {
             chosen = Some(id);
             remaining -= f64::from(weight);
             if remaining < 0.0 {
@@ -62,21 +61,21 @@ impl Sampler {
         }
         chosen
     }
+}
 
-    /// Returns the weight of what is kept.
-    fn keep_nucleus(&mut self, total: f64, top_p: f64) -> f64 {
-        // All the tokens below this floor together weigh less than what top-p cuts, so they need no sorting.
-        let floor = (1.0 - top_p) * total / self.candidates.len() as f64;
-        self.candidates.retain(|&(_, weight)| f64::from(weight) >= floor);
-        self.candidates.sort_unstable_by(best_first);
-        let (mut count, mut kept) = (0, 0.0);
-        while count < self.candidates.len() && kept < top_p * total {
-            kept += f64::from(self.candidates[count].1);
-            count += 1;
-        }
-        self.candidates.truncate(count);
-        kept
+/// Returns the weight of what is kept.
+fn keep_nucleus(candidates: &mut Vec<(u32, f32)>, total: f64, top_p: f64) -> f64 {
+    // All the tokens below this floor together weigh less than what top-p cuts, so they need no sorting.
+    let floor = (1.0 - top_p) * total / candidates.len() as f64;
+    candidates.retain(|&(_, weight)| f64::from(weight) >= floor);
+    candidates.sort_unstable_by(best_first);
+    let (mut count, mut kept) = (0, 0.0);
+    while count < candidates.len() && kept < top_p * total {
+        kept += f64::from(candidates[count].1);
+        count += 1;
     }
+    candidates.truncate(count);
+    kept
 }
 
 /// Turns a row of logits into log-probabilities.

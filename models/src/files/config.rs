@@ -34,8 +34,9 @@ impl Config {
 
     /// Reads JSON as Python writes it, with `NaN` and `Infinity`.
     pub(crate) fn parse(file: &str, text: &str) -> Result<Self> {
-        let value = JsonValue::parse(text.as_bytes(), true)
-            .map_err(|error| Error::input(format!("{file}: not valid JSON: {}", error.description(text.as_bytes()))))?;
+        let value = JsonValue::parse(text.as_bytes(), true).map_err(|error| {
+            Error::input(format!("{file}: not valid JSON: {}", error.description(text.as_bytes()))).with_source(error)
+        })?;
         Self::from_value(file, standard(&value))
     }
 
@@ -51,7 +52,9 @@ impl Config {
 
     /// An optional field of any type.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let parse = |value| T::deserialize(value).map_err(|error| self.error(key, format!("is wrong: {error}")));
+        let parse = |value| {
+            T::deserialize(value).map_err(|error| self.error(key, format!("is wrong: {error}")).with_source(error))
+        };
         self.value(key).map(parse).transpose()
     }
 

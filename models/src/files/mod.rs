@@ -42,7 +42,7 @@ impl Files {
         match self {
             Self::Folder(folder) => fs::read_dir(folder)
                 .and_then(|entries| entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect())
-                .map_err(|error| Error::input(format!("{}: cannot list the folder: {error}", self.origin()))),
+                .map_err(|error| failure(format!("{}: cannot list the folder: {error}", self.origin()), error)),
             Self::Memory(files) => Ok(files.iter().map(|(name, _)| name.clone()).collect()),
         }
     }
@@ -80,8 +80,9 @@ impl Files {
         if bytes.starts_with(b"\xEF\xBB\xBF") {
             bytes.drain(..3);
         }
-        let text = String::from_utf8(bytes);
-        text.map(Some).map_err(|error| Error::input(format!("{}: not UTF-8 text: {error}", self.label(name))))
+        let text = String::from_utf8(bytes).map_err(|error| error.utf8_error());
+        text.map(Some)
+            .map_err(|error| Error::input(format!("{}: not UTF-8 text: {error}", self.label(name))).with_source(error))
     }
 
     /// An optional file that holds a JSON object.
@@ -90,7 +91,7 @@ impl Files {
     }
 
     fn unreadable(&self, name: &str, error: io::Error) -> Error {
-        Error::input(format!("{}: cannot be read: {error}", self.label(name)))
+        failure(format!("{}: cannot be read: {error}", self.label(name)), error)
     }
 
     fn refuse_lfs_pointer(&self, name: &str, bytes: &[u8]) -> Result<()> {
@@ -99,6 +100,16 @@ impl Files {
             return Err(Error::input(format!("{file}: a Git LFS pointer, not the file itself; run `git lfs pull`")));
         }
         Ok(())
+    }
+}
+
+/// A file that is absent or unfit is bad input. Whatever else the system reports is its own failure.
+fn failure(message: String, error: io::Error) -> Error {
+    match (error.kind(), error.raw_os_error()) {
+        (io::ErrorKind::NotFound | io::ErrorKind::NotADirectory, _) | (_, None) => {
+            Error::input(message).with_source(error)
+        }
+        _ => Error::system(message, error),
     }
 }
 

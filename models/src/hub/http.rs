@@ -36,9 +36,14 @@ impl Failure {
         Self::Network { origin: origin(url), source: source.into() }
     }
 
-    /// The error that reads "CONTEXT FAILURE".
+    /// The error that reads "CONTEXT FAILURE". A refusal that no wait would cure is of the id or the token.
     pub fn within(self, context: String) -> Error {
-        Error::input(format!("{context} {self}"))
+        let message = format!("{context} {self}");
+        match self {
+            Self::Refused { .. } if !self.may_pass() => Error::input(message).with_source(self),
+            Self::Disk(error) => Error::system(message, error),
+            _ => Error::system(message, self),
+        }
     }
 
     /// A server that is busy or hangs up may do better. One that is absent or silent would only cost more time.

@@ -2,6 +2,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::time::{Duration, Instant};
 
+use opsel_ops::ErrorKind;
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -281,4 +282,17 @@ fn offline_mode_makes_no_request() {
     rig.hub.0.offline = true;
     rig.assert_fails("owner/model", "HF_HUB_OFFLINE");
     assert!(rig.mock.take_requests().is_empty());
+}
+
+#[test]
+fn only_a_wrong_id_is_bad_input_and_a_failure_keeps_its_cause() {
+    let failure = |rig: Rig, id| rig.snapshot(id).unwrap_err();
+    assert_eq!(failure(Rig::new(Answer::to), "owner/model@v9").kind(), ErrorKind::Input);
+    assert_eq!(failure(Rig::new(|_| Answer::new(503, "")), "owner/model").kind(), ErrorKind::System);
+
+    let rig = Rig::new(Answer::to);
+    rig.write("blobs", "a file where the folder belongs");
+    let error = failure(rig, "owner/model");
+    assert_eq!(error.kind(), ErrorKind::System);
+    assert!(std::error::Error::source(&error).is_some_and(|cause| cause.is::<std::io::Error>()));
 }

@@ -71,7 +71,7 @@ impl ChatTemplate {
         let variables =
             context! { messages, add_generation_prompt => true, tools => (), documents => (), ..special_tokens };
         let text = jinja::environment(chrono::Local::now().into()).render_str(&self.source, variables);
-        let text = text.map_err(|error| self.error(&error))?;
+        let text = text.map_err(|error| self.error(&error).with_source(error))?;
         let limit = messages.iter().fold(OWN_BYTES, |sum, turn| sum + MESSAGE_BYTES + GROWTH * turn.content.len());
         if text.len() > limit {
             return Err(self.error(format!("it wrote {} bytes, and the limit for this chat is {limit}", text.len())));

@@ -86,7 +86,8 @@ impl Tokenizer {
             Some(decoder) => decoder.decode(tokens),
             None => Ok(tokens.join(" ")),
         };
-        guarded(decode).map_err(|error| Error::input(format!("{}: cannot decode: {error}", self.file)))
+        guarded(decode)
+            .map_err(|error| Error::input(format!("{}: cannot decode: {error}", self.file)).with_source(error))
     }
 
     /// A decoder for ids that arrive one at a time.
@@ -108,7 +109,8 @@ impl Tokenizer {
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let encoding = guarded(|| self.inner.encode_fast(text, add_special_tokens));
-        let encoding = encoding.map_err(|error| Error::input(format!("{}: cannot encode: {error}", self.file)))?;
+        let encoding = encoding
+            .map_err(|error| Error::input(format!("{}: cannot encode: {error}", self.file)).with_source(error))?;
         Ok(encoding.get_ids().to_vec())
     }
 }
@@ -152,7 +154,7 @@ fn add_tokens(tokenizer: &mut tokenizers::Tokenizer, added: &BTreeMap<u32, Added
 }
 
 fn invalid(file: &str, error: tokenizers::Error) -> Error {
-    Error::input(format!("{file}: not a valid tokenizer: {error}"))
+    Error::input(format!("{file}: not a valid tokenizer: {error}")).with_source(error)
 }
 
 /// The library panics on a file whose parts contradict each other, such as a template that names an undefined token.

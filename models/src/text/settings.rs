@@ -118,7 +118,8 @@ fn token(source: &Config, key: &str, value: &Value, special: bool) -> Result<Add
     if let Some(content) = value.as_str() {
         return Ok(AddedToken::from(content, special));
     }
-    let written = Written::deserialize(value).map_err(|error| source.error(key, format!("is not a token: {error}")))?;
+    let written = Written::deserialize(value)
+        .map_err(|error| source.error(key, format!("is not a token: {error}")).with_source(error))?;
     let special = special || written.special == Some(true);
     Ok(AddedToken::from(written.content, special)
         .single_word(written.single_word == Some(true))

@@ -51,7 +51,7 @@ impl CpuKvCache {
         bytemuck::must_cast_slice(lines).split_at(lines.len())
     }
 
-    /// Stores each row of `[rows, kv_heads * head_dim]` keys and values in its slot. What exceeds f16 saturates.
+    /// Stores each row of `[rows, kv_heads * head_dim]` keys and values in its slot. What exceeds f16 becomes NaN.
     pub(crate) fn store<S: Simd>(
         &mut self,
         s: S,
@@ -134,11 +134,15 @@ fn store_token<S: Simd>(s: S, block: &mut [Halves], token: usize, key: &[f32], v
     }
 }
 
+/// A value past f16 must reach the logits. Clamped it would be a silent error, and as −∞ a key that is never seen.
 #[inline(always)]
 fn narrow<S: Simd>(s: S, values: &[f32]) -> Halves {
     const LIMIT: f32 = f16::MAX.to_f32_const();
-    let mut halves = [0; LANES];
-    s.store_f16(s.min(s.splat(LIMIT), s.max(s.splat(-LIMIT), s.load_some(values, 0.0))), &mut halves);
+    /// Times this, a value of 2¹⁶ or more overflows f32.
+    const PROBE: f32 = (1_u128 << 112) as f32;
+    let (values, mut halves) = (s.load_some(values, 0.0), [0; LANES]);
+    let probe = s.mul(values, s.splat(PROBE));
+    s.store_f16(s.sub(s.min(s.splat(LIMIT), s.max(s.splat(-LIMIT), values)), s.sub(probe, probe)), &mut halves);
     halves
 }
 

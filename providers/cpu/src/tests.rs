@@ -215,12 +215,16 @@ fn a_row_of_attention_is_the_same_bits_at_any_chunk_size() {
 }
 
 #[test]
-fn values_beyond_f16_saturate_in_the_cache() {
+fn keys_and_values_beyond_f16_make_attention_nan() {
     for context in each_tier(1) {
-        let cache = cache_of(&context, 2, &[0.0, 0.0], &[1e9, -1e9]);
-        let (queries, step) = (upload(&context, 2, &[1.0, 1.0]), step(0..1));
-        let out = result_of::<PagedAttention>(&context, PagedAttentionArgs::new(&queries, &cache, &step, 1.0));
-        assert_eq!(out, [65504.0, -65504.0]);
+        let attend = |key: [f32; 2], value: [f32; 2]| {
+            let cache = cache_of(&context, 2, &key, &value);
+            let (queries, step) = (upload(&context, 2, &[1.0, 1.0]), step(0..1));
+            result_of::<PagedAttention>(&context, PagedAttentionArgs::new(&queries, &cache, &step, 1.0))
+        };
+        assert_eq!(attend([0.0; 2], [65535.0, -65504.0]), [65504.0, -65504.0]);
+        assert!(attend([0.0; 2], [65536.0, -1e9]).iter().all(|value| value.is_nan()));
+        assert!(attend([-1e9, 0.0], [1.0; 2]).iter().all(|value| value.is_nan()));
     }
 }
 

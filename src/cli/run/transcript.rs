@@ -75,9 +75,6 @@ impl<'a> Transcript<'a> {
         output.token_ids.push(token.id);
         if self.best_logprobs > 0 {
             let best = token.top_logprobs(self.best_logprobs);
-            if best.iter().any(|(_, logprob)| logprob.is_nan()) {
-                return Err(Error::device("the logits are not numbers; `diff` names the call where that begins"));
-            }
             output.logprobs.push(best.into_iter().map(|(id, logprob)| Logprob { id, logprob }).collect());
         }
         if let Some(reason) = token.finish_reason {
