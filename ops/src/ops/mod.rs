@@ -2,6 +2,7 @@
 
 mod add;
 mod embedding;
+pub mod extended;
 mod gather_rows;
 mod greedy_argmax;
 mod matmul;

@@ -9,7 +9,7 @@ use opsel_ops::*;
 use crate::{floats, host, reference, tensor, weight};
 
 #[track_caller]
-fn assert_computes<O: Op<Output = Tensor>>(context: &Context, args: O::Args<'_>, expected: &[f32]) {
+pub fn assert_computes<O: Op<Output = Tensor>>(context: &Context, args: O::Args<'_>, expected: &[f32]) {
     let found = floats(context, &context.site::<O>("test").unwrap().call(args).unwrap());
     let close = found.len() == expected.len() && found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5);
     assert!(close, "found {found:?}, expected {expected:?}");

@@ -1,6 +1,7 @@
 //! The core, through its public API.
 
 mod contracts;
+mod extended;
 mod selector;
 mod validation;
 

@@ -30,6 +30,8 @@ macro_rules! plant {
     };
 }
 
+pub(crate) use plant;
+
 plant! { FAULTS:
     WindowTooWide = "window-one-too-wide" in PagedAttention on "tiny-mistral";
     WindowTooNarrow = "window-one-too-narrow" in PagedAttention on "tiny-mistral";

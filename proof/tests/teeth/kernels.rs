@@ -1,4 +1,4 @@
-//! All twelve ops, written apart from the references, with a branch for each planted fault.
+//! The ops of the crate's root, written apart from the references, with a branch for each planted fault.
 
 use std::marker::PhantomData;
 
@@ -9,7 +9,7 @@ use crate::faults::*;
 
 pub struct Kernels<F>(PhantomData<F>);
 
-fn is<F: Flaw, G: Flaw>() -> bool {
+pub fn is<F: Flaw, G: Flaw>() -> bool {
     F::NAME == G::NAME
 }
 
@@ -34,7 +34,9 @@ macro_rules! provide {
     };
 }
 
-fn dot(a: &[f32], b: &[f32]) -> f32 {
+pub(crate) use provide;
+
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     let ((a_lanes, a_rest), mut sums) = (a.as_chunks::<16>(), [0.0; 16]);
     for (a, b) in a_lanes.iter().zip(b.as_chunks::<16>().0) {
         sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]);

@@ -1,6 +1,7 @@
 //! The checks against devices that are wrong on purpose.
 
 mod device;
+mod extended;
 mod faults;
 mod kernels;
 
@@ -54,7 +55,7 @@ impl Bench {
 
 #[test]
 fn conformance_catches_every_fault_in_both_classes_and_blames_no_honest_provider() {
-    for (fault, bf16) in FAULTS.iter().flat_map(|fault| [(fault, false), (fault, true)]) {
+    for (fault, bf16) in FAULTS.iter().chain(extended::FAULTS).flat_map(|fault| [(fault, false), (fault, true)]) {
         let options = ConformOptions::default().op(fault.op);
         let report = conform(&Bench::with(fault, bf16).context(), &options).unwrap();
         let failures: Vec<_> = report.results.iter().filter(|result| result.status == CaseStatus::Failed).collect();
@@ -73,7 +74,7 @@ fn conformance_catches_every_fault_in_both_classes_and_blames_no_honest_provider
 fn the_gate_and_diff_catch_what_the_documented_table_says() {
     let mut table = String::new();
     let mut named = [0, 0];
-    for fault in FAULTS {
+    for fault in FAULTS.iter().chain(extended::FAULTS) {
         let columns = [false, true].map(|bf16| {
             let bench = Bench::with(fault, bf16);
             let (gate, wrong) = (bench.gate(), bench.diff().first_wrong);

@@ -24,8 +24,8 @@ const MAX_THREADS: usize = 1024;
 
 /// The host's processor, as the device `cpu`.
 ///
-/// Activations are `f32`, and keys and values `f16`. Unless told a number of threads, it uses as many as the
-/// process's affinity mask and its container's CPU quota allow.
+/// Activations are `f32`, and keys and values `f16`, or `f32` for a model that asks. Unless told a number of
+/// threads, it uses as many as the process's affinity mask and its container's CPU quota allow.
 ///
 /// With the option `activations=bf16`, products with bf16 weights round their activations to bf16, which is faster on a
 /// CPU with bf16 instructions and puts the device in the reduced class.
@@ -142,6 +142,10 @@ impl Device for Cpu {
 
     fn kv_dtype(&self) -> DType {
         DType::F16
+    }
+
+    fn offers_f32_kv(&self) -> bool {
+        true
     }
 
     fn kv_block_size(&self) -> usize {

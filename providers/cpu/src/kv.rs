@@ -10,9 +10,10 @@
 use std::fmt;
 
 use half::f16;
-use opsel_ops::{Error, KvBlock, KvLayout, Result};
+use opsel_ops::{DType, Error, KvBlock, KvLayout, Result};
 
 use crate::Cpu;
+use crate::kv_f32::F32Blocks;
 use crate::pages::{Arena, Region};
 use crate::simd::{Halves, LANES, Portable, Simd, prefetch};
 
@@ -31,6 +32,8 @@ pub struct CpuKvCache {
     pub(crate) layout: KvLayout,
     /// Vectors in one token's head.
     pub(crate) head_vectors: usize,
+    /// In place of `heads`, when the model asks for f32.
+    pub(crate) f32_blocks: Option<F32Blocks>,
 }
 
 impl CpuKvCache {
@@ -40,8 +43,15 @@ impl CpuKvCache {
             .try_reserve_exact(layout.kv_heads)
             .map_err(|_| Error::input(format!("{layout:?} cannot fit in memory")))?;
         heads.resize_with(layout.kv_heads, Vec::new);
+        let f32_blocks = (layout.dtype == DType::F32).then(|| F32Blocks::new(layout));
         // A vector of keys and one of values make a line.
-        Ok(Self { heads, zeros: arena.take(head_vectors.saturating_mul(BLOCK))?, layout: *layout, head_vectors })
+        Ok(Self {
+            heads,
+            zeros: arena.take(head_vectors.saturating_mul(BLOCK))?,
+            layout: *layout,
+            head_vectors,
+            f32_blocks,
+        })
     }
 
     /// The keys and the values of one head in one block.
@@ -60,6 +70,10 @@ impl CpuKvCache {
         keys: &[f32],
         values: &[f32],
     ) -> Result<()> {
+        if let Some(blocks) = &mut self.f32_blocks {
+            blocks.store(slots, keys, values);
+            return Ok(());
+        }
         for blocks in &mut self.heads {
             for block in slots.iter().map(|&slot| slot as usize / BLOCK) {
                 if blocks.len() <= block {
@@ -99,6 +113,9 @@ impl CpuKvCache {
     }
 
     pub(crate) fn read(&self, block: usize) -> KvBlock {
+        if let Some(blocks) = &self.f32_blocks {
+            return blocks.block(block).clone();
+        }
         let mut data = KvBlock::new(Vec::new(), Vec::new());
         let (features, widen) = (0..self.layout.head_dim, |bits| f16::from_bits(bits).to_f32());
         for token in 0..BLOCK {

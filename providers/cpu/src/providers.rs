@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use opsel_ops::extended::*;
 use opsel_ops::*;
 
 use crate::kernels::rowwise::{self, for_each_row};
@@ -19,7 +20,7 @@ trait Tier: Simd {
 }
 
 /// An op on the CPU, in any tier.
-trait CpuOp: Op {
+pub(crate) trait CpuOp: Op {
     /// Whether it multiplies by a matrix. Otherwise tiers with the same float instructions share its code.
     const MULTIPLIES: bool = false;
 
@@ -62,6 +63,7 @@ macro_rules! tier {
         register_provider!(
             Tiered<$tier>: Add, Embedding, GatherRows, GreedyArgmax, Matmul, PagedAttention, ReshapeAndCache, RmsNorm,
             RopeCosSinCache, RopeFromCache, RopeNeox, SiluAndMul,
+            ExpertMatmul, Gelu, LayerNorm, MixExperts, PositionEmbedding, RopePartial, RouteExperts, Scale,
         );
     };
 }
@@ -78,7 +80,12 @@ tier!(simd::Portable, "portable", 0, "nothing");
 
 /// A new tensor of `shape`, each row of which `kernel` fills.
 #[inline(always)]
-fn by_rows<S: Simd>(s: S, cpu: &Cpu, shape: Shape, kernel: impl Fn(usize, &mut [f32]) + Sync) -> Result<CpuTensor> {
+pub(crate) fn by_rows<S: Simd>(
+    s: S,
+    cpu: &Cpu,
+    shape: Shape,
+    kernel: impl Fn(usize, &mut [f32]) + Sync,
+) -> Result<CpuTensor> {
     let mut out = cpu.floats(shape.elements())?;
     for_each_row(s, cpu.pool(), out.values_mut(), shape.cols(), kernel);
     Ok(out)

@@ -73,6 +73,10 @@ pub(crate) fn attend<S: Simd>(
     cache: &CpuKvCache,
     out: &mut [f32],
 ) -> Result<()> {
+    if let Some(blocks) = &cache.f32_blocks {
+        blocks.attend(s, cpu, args, queries, out);
+        return Ok(());
+    }
     let (group, window) = (args.heads() / cache.layout.kv_heads, args.window.unwrap_or(usize::MAX));
     let attention = Attention { s, queries, cache, out: Disjoint::new(out), scale: args.scale, window, group };
     let (mut tiles, mut work) = (Vec::new(), 0);

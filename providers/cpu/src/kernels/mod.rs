@@ -4,6 +4,7 @@ mod affine;
 pub(crate) mod attention;
 mod bf16;
 mod dense;
+pub(crate) mod extended;
 mod ggml;
 pub(crate) mod lookup;
 pub(crate) mod matmul;

@@ -1,0 +1,132 @@
+use super::route_experts::{check_ids, random_ids, read_ids};
+use crate::conformance::{Case, Tolerance, WeightFormat};
+use crate::ops::matmul::{product, rounded};
+use crate::{Error, Host, HostTensor, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole};
+
+/// A [`Matmul`](crate::Matmul) for each expert that each token goes to. The output is `[tokens, chosen * outputs]`, and
+/// part `j` of row `t` is `x · weightᵀ` with the weight of expert `ids[t][j]`.
+///
+/// Only the chosen experts need be read. `x` may be rounded wherever a `Matmul` with that weight may round it.
+pub struct ExpertMatmul;
+
+/// The arguments of [`ExpertMatmul`].
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct ExpertMatmulArgs<'a> {
+    /// `[tokens, inputs]`, which all of a token's experts read, or `[tokens, chosen * inputs]`, with a part for each.
+    pub x: &'a Tensor,
+    /// Each `[outputs, inputs]`, in the role [`WeightRole::Matmul`].
+    pub experts: &'a [Weight],
+    /// `[tokens, chosen]`, from [`RouteExperts`](super::RouteExperts): each is below the number of experts.
+    pub ids: &'a Tensor,
+}
+
+impl<'a> ExpertMatmulArgs<'a> {
+    /// `x`, through the `experts` that `ids` names.
+    pub fn new(x: &'a Tensor, experts: &'a [Weight], ids: &'a Tensor) -> Self {
+        Self { x, experts, ids }
+    }
+
+    /// `[outputs, inputs]`.
+    #[inline]
+    pub fn expert_shape(&self) -> Shape {
+        self.experts.first().map_or(Shape::new(0, 0), Weight::shape)
+    }
+
+    /// Where in `x` the input starts for the id at this index of `ids`, counted row by row.
+    #[inline]
+    pub fn input_start(&self, index: usize) -> usize {
+        let inputs = self.expert_shape().cols();
+        inputs * if self.x.cols() == inputs { index / self.ids.cols() } else { index }
+    }
+}
+
+impl std::fmt::Debug for ExpertMatmulArgs<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let first = self.experts.first().map(|first| format!(" × {first:?}")).unwrap_or_default();
+        let experts = format_args!("{}{first}", self.experts.len());
+        f.debug_struct("ExpertMatmulArgs").field("x", self.x).field("experts", &experts).field("ids", self.ids).finish()
+    }
+}
+
+impl Op for ExpertMatmul {
+    const NAME: &'static str = "ExpertMatmul";
+    type Args<'a> = ExpertMatmulArgs<'a>;
+    type Output = Tensor;
+
+    #[inline]
+    fn validate(args: &ExpertMatmulArgs<'_>) -> Result<TensorSpec> {
+        let (x, shape) = (args.x.float_shape("x")?, args.expert_shape());
+        if args.experts.is_empty() {
+            return Err(Error::input("`experts` is empty"));
+        }
+        for expert in args.experts {
+            if expert.shape_for("experts", WeightRole::Matmul)? != shape {
+                return Err(Error::shape("experts", expert.shape(), format!("{shape}, like the first")));
+            }
+        }
+        let (chosen, inputs) = (check_ids(args.ids, x.rows())?, shape.cols());
+        if x.cols() != inputs && x.cols() != chosen * inputs {
+            return Err(Error::shape("x", x, format!("rows of {inputs}, or of {chosen} such parts")));
+        }
+        Ok(TensorSpec::floats(Shape::new(x.rows(), chosen * shape.rows())))
+    }
+
+    fn reference(args: &ExpertMatmulArgs<'_>, host: &mut Host<'_>) -> Result<HostTensor> {
+        products(args, host, false)
+    }
+
+    fn rounded_reference(args: &ExpertMatmulArgs<'_>, host: &mut Host<'_>) -> Result<Option<HostTensor>> {
+        products(args, host, true).map(Some)
+    }
+
+    fn tolerance(_: &ExpertMatmulArgs<'_>) -> Tolerance {
+        Tolerance::ACCUMULATION
+    }
+
+    fn cases() -> Vec<Case> {
+        let case = |format: WeightFormat, [experts, chosen, outputs, inputs]: [usize; 4], tokens: &'static [usize]| {
+            Case::new(format!("{format}-{chosen}-of-{experts}-n{outputs}-k{inputs}"), move |trial| {
+                let expert = |_| trial.weight(Shape::new(outputs, inputs), format, WeightRole::Matmul);
+                let weights: Vec<_> = (0..experts).map(expert).collect::<Result<_>>()?;
+                for (&tokens, parts) in tokens.iter().flat_map(|tokens| [(tokens, 1), (tokens, chosen)]) {
+                    let x = trial.tensor(tokens, parts * inputs, 1.0)?;
+                    let ids = random_ids(trial, tokens, experts, chosen)?;
+                    trial.check::<Self>(ExpertMatmulArgs::new(&x, &weights, &ids))?;
+                }
+                Ok(())
+            })
+        };
+        let mut cases = vec![
+            case(WeightFormat::BF16, [1, 1, 32, 32], &[1, 2]),
+            case(WeightFormat::BF16, [4, 4, 33, 31], &[1, 5]),
+            // Ids that a bf16 cannot hold.
+            case(WeightFormat::BF16, [300, 8, 8, 32], &[9]),
+        ];
+        cases.extend(WeightFormat::DENSE.iter().map(|&format| case(format, [5, 2, 31, 33], &[1, 33])));
+        cases.extend(WeightFormat::AFFINE.iter().map(|&format| case(format, [5, 3, 33, 256], &[1, 7])));
+        for format in [WeightFormat::BF16, WeightFormat::Q4] {
+            cases.push(case(format, [8, 2, 128, 1024], &[1, 40]).real_shape());
+            // The experts of Qwen3-30B-A3B, a quarter of them.
+            cases.push(case(format, [32, 8, 768, 2048], &[1, 3]).real_shape().large());
+        }
+        cases
+    }
+}
+
+fn products(args: &ExpertMatmulArgs<'_>, host: &mut Host<'_>, round: bool) -> Result<HostTensor> {
+    let (x, ids) = (host.tensor(args.x)?, read_ids(host, args.ids, args.experts.len())?);
+    let (x, outputs, inputs) = (x.floats(), args.expert_shape().rows(), args.expert_shape().cols());
+    let mut out = vec![0.0; ids.len() * outputs];
+    for (id, expert) in args.experts.iter().enumerate().filter(|(id, _)| ids.contains(id)) {
+        let (weight, served) = (host.weight(expert), (0..ids.len()).filter(|&index| ids[index] == id));
+        let x: Vec<_> = served.clone().flat_map(|index| &x[args.input_start(index)..][..inputs]).copied().collect();
+        let x = round.then(|| rounded(&x, weight)).flatten().unwrap_or(x);
+        for (index, row) in served.zip(product(&x, weight)?.floats().chunks(outputs)) {
+            out[index * outputs..][..outputs].copy_from_slice(row);
+        }
+    }
+    HostTensor::from_f32(Shape::new(args.x.rows(), args.ids.cols() * outputs), out)
+}
+
+crate::register_op!(ExpertMatmul);
