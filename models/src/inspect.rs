@@ -25,7 +25,7 @@ impl Checkpoint {
     pub fn vectors(&self) -> impl Iterator<Item = (&str, HostTensor)> {
         let weights = self.weights();
         weights.tensors().names().filter_map(|name| match weights.tensors().get(name)?.shape[..] {
-            [len] => Some((name, weights.vector(name, len, &mut BTreeSet::new()).ok()?)),
+            [len] => Some((name, weights.floats(name, &[len], "", &mut BTreeSet::new()).ok()?)),
             _ => None,
         })
     }

@@ -29,6 +29,7 @@ mod inspect;
 mod layers;
 mod loader;
 mod op_counts;
+mod stored;
 mod text;
 
 pub use architecture::{Architecture, KvSpec, Model, ModelSpec, architectures};
@@ -38,6 +39,7 @@ pub use files::Config;
 pub use layers::{Attention, Linear, Norm, Rope, RopeConfig, RopePath, Rotary, TokenEmbedding};
 pub use loader::Loader;
 pub use op_counts::{OpCount, OpCounts};
+pub use stored::Stored;
 pub use text::{ChatTemplate, Message, TextStream, Tokenizer};
 
 #[doc(hidden)]

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use opsel_ops::{Context, Error, HostWeight, Op, Result, Shape, Site, Weight, WeightRole};
 
-use crate::{Attention, Checkpoint, Linear, Norm, Rope, RopeConfig, RopePath, TokenEmbedding};
+use crate::{Attention, Checkpoint, Linear, Norm, Rope, RopeConfig, RopePath, Stored, TokenEmbedding};
 
 /// Puts a checkpoint's weights on a device, checking each shape.
 ///
@@ -17,6 +17,7 @@ pub struct Loader<'a> {
     rope_path: RopePath,
     /// Asked before each weight, so that a load whose work has been refused ends at once.
     proceed: &'a dyn Fn() -> Result<()>,
+    dry: bool,
     read: RefCell<BTreeSet<String>>,
     ropes: RefCell<Vec<Rope>>,
 }
@@ -28,7 +29,12 @@ impl<'a> Loader<'a> {
         rope_path: RopePath,
         proceed: &'a dyn Fn() -> Result<()>,
     ) -> Self {
-        Self { context, checkpoint, rope_path, proceed, read: RefCell::default(), ropes: RefCell::default() }
+        Self { context, checkpoint, rope_path, proceed, dry: false, read: RefCell::default(), ropes: RefCell::default() }
+    }
+
+    /// For a load whose model will never run, and which therefore rearranges no large tensor.
+    pub(crate) fn dry(self) -> Self {
+        Self { dry: true, ..self }
     }
 
     /// The device that is being loaded.
@@ -48,15 +54,35 @@ impl<'a> Loader<'a> {
 
     /// The matrix of `module`, dense or quantised as it is stored.
     pub fn matrix(&self, module: &str, shape: Shape, role: WeightRole) -> Result<Weight> {
-        (self.proceed)()?;
-        let host = self.checkpoint.weights().matrix(module, shape, &mut self.read.borrow_mut())?;
-        self.context.weight(host, role)
+        self.weight(&self.stored_matrix(module, shape)?, role)
     }
 
     /// The one-dimensional tensor of this full name.
     pub fn vector(&self, name: &str, len: usize) -> Result<Weight> {
-        let host = self.checkpoint.weights().vector(name, len, &mut self.read.borrow_mut())?;
-        self.context.weight(HostWeight::Dense(host), WeightRole::Vector)
+        self.weight(&self.stored(name, &[len])?, WeightRole::Vector)
+    }
+
+    /// The dense tensor of this full name and any rank, on the host. A row is its last dimension.
+    pub fn stored(&self, name: &str, dims: &[usize]) -> Result<Stored> {
+        let tensor = self.checkpoint.weights().floats(name, dims, "", &mut self.read.borrow_mut())?;
+        Ok(Stored { host: HostWeight::Dense(tensor), names: vec![name.to_owned()], dry: self.dry })
+    }
+
+    /// The matrix of `module` on the host, dense or quantised as it is stored.
+    pub fn stored_matrix(&self, module: &str, shape: Shape) -> Result<Stored> {
+        let host = self.checkpoint.weights().matrix(module, shape, &mut self.read.borrow_mut())?;
+        Ok(Stored { host, names: vec![format!("{module}.weight")], dry: self.dry })
+    }
+
+    /// Puts `stored` on the device.
+    pub fn weight(&self, stored: &Stored, role: WeightRole) -> Result<Weight> {
+        (self.proceed)()?;
+        self.context.weight(stored.host.clone(), role)
+    }
+
+    /// Says that the tensor of this full name, if it is stored, has no part in the model, as with a saved causal mask.
+    pub fn ignore(&self, name: &str) {
+        self.read.borrow_mut().insert(name.to_owned());
     }
 
     /// A table of `features` values for each token of the vocabulary.
@@ -77,7 +103,7 @@ impl<'a> Loader<'a> {
 
     /// A rotary embedding for all layers to share. The engine builds its table, as long as the work needs.
     pub fn rope(&self, config: &RopeConfig) -> Result<Rope> {
-        let rope = Rope::new(self.context, config.frequencies()?, self.rope_path);
+        let rope = Rope::new(self.context, config, self.rope_path)?;
         self.ropes.borrow_mut().push(rope.clone());
         Ok(rope)
     }

@@ -99,7 +99,7 @@ impl Checkpoint {
     /// Loads the model on the one device where that costs nothing.
     fn check_tensors(&self) -> Result<()> {
         let context = Context::open(&ContextOptions::new(REFERENCE_DEVICE))?;
-        let loader = Loader::new(&context, self, RopePath::Direct, &|| Ok(()));
+        let loader = Loader::new(&context, self, RopePath::Direct, &|| Ok(())).dry();
         self.definition().load(&loader)?;
         self.weights.check_unread(self.name, &loader.into_read())
     }

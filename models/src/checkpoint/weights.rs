@@ -40,11 +40,6 @@ impl Weights {
         &self.tensors
     }
 
-    /// The one-dimensional tensor `name`, as a row.
-    pub fn vector(&self, name: &str, len: usize, read: &mut Read) -> Result<HostTensor> {
-        self.floats(name, &[len], "", read)
-    }
-
     /// The matrix of `module`, which is quantised when it has scales or a type of ggml's.
     pub fn matrix(&self, module: &str, shape: Shape, read: &mut Read) -> Result<HostWeight> {
         let [weight, scales, biases] = ["weight", "scales", "biases"].map(|part| format!("{module}.{part}"));
@@ -103,7 +98,7 @@ impl Weights {
         Ok(())
     }
 
-    fn floats(&self, name: &str, shape: &[usize], reason: &str, read: &mut Read) -> Result<HostTensor> {
+    pub fn floats(&self, name: &str, shape: &[usize], reason: &str, read: &mut Read) -> Result<HostTensor> {
         let tensor = self.tensor(name, shape, reason, read)?;
         if !tensor.dtype().is_float() {
             return Err(self.error(name, "has the dtype U32; expected F32, F16 or BF16"));

@@ -9,7 +9,7 @@ use std::ops::Range;
 use memmap2::Mmap;
 use opsel_ops::ByteSource;
 
-pub(super) struct Mapping(Mmap);
+pub(crate) struct Mapping(Mmap);
 
 impl Mapping {
     pub fn new(file: &File) -> io::Result<Self> {

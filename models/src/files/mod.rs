@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use opsel_ops::{Bytes, Error, Result};
 
 pub use config::Config;
-use mapping::Mapping;
+pub(crate) use mapping::Mapping;
 
 /// The most that a JSON file or a safetensors header may hold.
 pub(crate) const MAX_JSON_BYTES: u64 = 100_000_000;
