@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use opsel_ops::{Error, KvCache, Result, Step, Tensor};
+use opsel_ops::{Context, DType, Error, KvCache, Result, Step, Tensor};
 
 use crate::{Config, Loader, OpCounts};
 
@@ -46,17 +46,29 @@ pub struct KvSpec {
     pub head_dim: usize,
     /// How many tokens a query sees, itself included, or `None` for all.
     pub window: Option<usize>,
+    /// Whether the model asks for `f32`.
+    pub f32: bool,
 }
 
 impl KvSpec {
     /// A layer that sees every earlier token.
     pub fn new(kv_heads: usize, head_dim: usize) -> Self {
-        Self { kv_heads, head_dim, window: None }
+        Self { kv_heads, head_dim, window: None, f32: false }
     }
 
     /// Sets the sliding window. Blocks wholly behind it go back to the pool.
     pub fn with_window(self, window: Option<usize>) -> Self {
         Self { window, ..self }
+    }
+
+    /// Asks for keys and values in `f32`, for a model that rounding them changes. A device that cannot give that keeps
+    /// its own type, and the engine warns.
+    pub fn with_f32(self, f32: bool) -> Self {
+        Self { f32, ..self }
+    }
+
+    pub(crate) fn dtype(&self, context: &Context) -> DType {
+        if self.f32 { context.widest_kv_dtype() } else { context.kv_dtype() }
     }
 }
 

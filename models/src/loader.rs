@@ -29,7 +29,15 @@ impl<'a> Loader<'a> {
         rope_path: RopePath,
         proceed: &'a dyn Fn() -> Result<()>,
     ) -> Self {
-        Self { context, checkpoint, rope_path, proceed, dry: false, read: RefCell::default(), ropes: RefCell::default() }
+        Self {
+            context,
+            checkpoint,
+            rope_path,
+            proceed,
+            dry: false,
+            read: RefCell::default(),
+            ropes: RefCell::default(),
+        }
     }
 
     /// For a load whose model will never run, and which therefore rearranges no large tensor.

@@ -38,8 +38,8 @@ fn what_the_decoder_does_not_implement_is_refused() {
         ("mistral", json!({"hidden_act": "gelu"}), "gelu"),
         ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         ("llama", nested_partial, "partial_rotary_factor"),
-        ("llama", json!({"rope_scaling": {"type": "dynamic", "factor": 2.0}}), "dynamic"),
-        ("llama", json!({"rope_parameters": {"rope_type": "longrope", "factor": 2.0}}), "longrope"),
+        ("llama", json!({"rope_scaling": {"type": "proportional"}}), "proportional"),
+        ("llama", json!({"rope_parameters": {"rope_type": "longrope", "factor": 2.0}}), "short_factor"),
     ] {
         Form::of(family).set(fields).assert_refused(&[CONFIG, cause]);
     }

@@ -40,6 +40,7 @@ impl DecoderConfig {
             Family::Mistral => 131_072,
             Family::Qwen3 => 32_768,
         });
+        let rope = RopeConfig::parse(config, head_dim, max_positions)?;
         Ok(Self {
             vocab_size: config.size("vocab_size")?,
             hidden_size,
@@ -48,9 +49,9 @@ impl DecoderConfig {
             heads,
             kv_heads: kv_heads(config, family, heads)?,
             head_dim,
-            max_positions,
+            max_positions: rope.max_positions(),
             rms_norm_eps: config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
-            rope: RopeConfig::parse(config, head_dim, max_positions)?,
+            rope,
             window: window(config, family)?,
             qk_norm: family == Family::Qwen3,
             tied_head: config.get("tie_word_embeddings")?.unwrap_or(false),

@@ -35,6 +35,13 @@ struct Running {
 impl<'a> Batch<'a> {
     pub(super) fn new(engine: &'a mut Engine, requests: &'a [Request]) -> Result<Self> {
         Request::check_all(requests, &engine.spec)?;
+        if let Some(short) = requests.iter().find(|request| request.prompt.len() <= engine.prompts_past) {
+            let (prompt, past, longest) = (short.prompt.len(), engine.prompts_past, engine.positions);
+            return Err(Error::input(format!(
+                "`longrope` turns a sequence of over {past} tokens by other frequencies, so all sequences must stay \
+                 within that or all prompts be longer; here a prompt has {prompt} tokens and a sequence up to {longest}"
+            )));
+        }
         engine.groups.iter_mut().for_each(|group| group.pool.reset());
         let completions =
             vec![Completion { token_ids: Vec::new(), finish_reason: FinishReason::Length }; requests.len()];

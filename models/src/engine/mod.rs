@@ -123,6 +123,8 @@ pub struct Engine {
     spec: ModelSpec,
     options: EngineOptions,
     positions: usize,
+    /// The length that every prompt must pass, under the long frequencies of `longrope`.
+    prompts_past: usize,
     groups: Vec<KvGroup>,
     usage: Usage,
     /// Last, so that the device outlives what is on it.
@@ -193,7 +195,13 @@ impl Engine {
         spec.op_counts = spec.op_counts.on_path(options.rope).per_logits_pass::<GreedyArgmax>(1);
         ropes.iter().try_for_each(|rope| rope.build_table(plan.positions))?;
         let caches = spec.kv_layers.iter().zip(&plan.group_of_layer).map(|(layer, &group)| {
-            context.kv_cache(plan.groups[group].1 as usize, layer.kv_heads, layer.head_dim, group)
+            context.kv_cache_of(
+                layer.dtype(context),
+                plan.groups[group].1 as usize,
+                layer.kv_heads,
+                layer.head_dim,
+                group,
+            )
         });
         Ok(Self {
             replayer: Replayer::default(),
@@ -203,6 +211,7 @@ impl Engine {
             spec,
             options: options.clone(),
             positions: plan.positions,
+            prompts_past: ropes.iter().filter_map(Rope::prompts_past).max().unwrap_or(0),
             groups: plan.groups.iter().map(|&(paging, size)| KvGroup { paging, pool: BlockPool::new(size) }).collect(),
             usage: Usage::default(),
             context: context.clone(),

@@ -1,6 +1,6 @@
 //! Sizes the KV pools and the RoPE table from the work asked for, and refuses what cannot fit.
 
-use opsel_ops::{Context, Error, Result};
+use opsel_ops::{Context, DType, Error, Result};
 
 use super::blocks::Paging;
 use super::{EngineOptions, Request};
@@ -34,8 +34,16 @@ impl Plan {
                 groups.len() - 1
             });
             group_of_layer.push(group);
-            let factors = [2, groups[group].1, block_size, layer.kv_heads, layer.head_dim, context.kv_dtype().size()];
+            let factors = [2, groups[group].1, block_size, layer.kv_heads, layer.head_dim, layer.dtype(context).size()];
             kv_bytes += factors.iter().map(|&factor| factor as f64).product::<f64>();
+        }
+
+        if spec.kv_layers.iter().any(|layer| layer.f32) && context.widest_kv_dtype() != DType::F32 {
+            let (architecture, device, dtype) = (checkpoint.architecture(), context.device_name(), context.kv_dtype());
+            tracing::warn!(
+                "{architecture} asks for keys and values in f32, but device `{device}` keeps them in {dtype}; its \
+                 log-probs may be far off"
+            );
         }
 
         let head_dim = spec.kv_layers.iter().map(|layer| layer.head_dim).max().unwrap_or(0);

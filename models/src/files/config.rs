@@ -1,5 +1,6 @@
 //! Typed access to a checkpoint's JSON files, with errors that name the file and the field.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use jiter::JsonValue;
@@ -21,13 +22,17 @@ pub struct Config {
     /// The keys that lead to this object, each followed by a dot.
     prefix: String,
     fields: Map<String, Value>,
+    /// What errors call the fields that a default or an alias has filled.
+    labels: BTreeMap<String, String>,
 }
 
 impl Config {
     /// Wraps a JSON object. Errors call it `file`.
     pub fn from_value(file: &str, value: Value) -> Result<Self> {
         match value {
-            Value::Object(fields) => Ok(Self { file: file.to_owned(), prefix: String::new(), fields }),
+            Value::Object(fields) => {
+                Ok(Self { file: file.to_owned(), prefix: String::new(), fields, labels: BTreeMap::new() })
+            }
             other => Err(Error::input(format!("{file}: expected a JSON object, found {}", brief(&other)))),
         }
     }
@@ -101,7 +106,8 @@ impl Config {
     pub fn section(&self, key: &str) -> Result<Option<Config>> {
         let parse = |value: &Value| match value {
             Value::Object(fields) => {
-                Ok(Self { file: self.file.clone(), prefix: format!("{}{key}.", self.prefix), fields: fields.clone() })
+                let prefix = format!("{}{key}.", self.prefix);
+                Ok(Self { file: self.file.clone(), prefix, fields: fields.clone(), labels: BTreeMap::new() })
             }
             other => Err(self.error(key, format!("is {}; expected an object", brief(other)))),
         };
@@ -110,7 +116,45 @@ impl Config {
 
     /// An input error that reads "FILE: \`KEY\` PROBLEM".
     pub fn error(&self, key: &str, problem: impl Display) -> Error {
-        Error::input(format!("{}: `{}{key}` {problem}", self.file, self.prefix))
+        Error::input(format!("{}: {} {problem}", self.file, self.label(key)))
+    }
+
+    fn label(&self, key: &str) -> String {
+        self.labels.get(key).cloned().unwrap_or_else(|| format!("`{}{key}`", self.prefix))
+    }
+
+    /// Whether the field is `true`. An absent one is not.
+    pub fn flag(&self, key: &str) -> Result<bool> {
+        Ok(self.get(key)?.unwrap_or(false))
+    }
+
+    /// Refuses each of these settings, unless it is absent, `null` or `false`.
+    pub fn refuse(&self, keys: &[&str]) -> Result<()> {
+        let set = |key: &&str| self.value(key).filter(|value| **value != false).map(brief);
+        match keys.iter().find_map(|key| Some((key, set(key)?))) {
+            Some((key, value)) => Err(self.error(key, format!("is {value}, which this architecture does not support"))),
+            None => Ok(()),
+        }
+    }
+
+    /// A copy with a value for each of these fields that is absent. One that is `null` stays so.
+    pub fn with_defaults<V: Clone + Into<Value>>(&self, defaults: &[(&str, V)]) -> Self {
+        let mut config = self.clone();
+        for (key, value) in defaults.iter().filter(|(key, _)| !self.has(key)) {
+            config.fields.insert((*key).to_owned(), value.clone().into());
+            config.labels.insert((*key).to_owned(), format!("`{}{key}` is absent, and its default", self.prefix));
+        }
+        config
+    }
+
+    /// A copy in which the first name of each pair reads the field that has the second. Errors give the second.
+    pub fn with_aliases(&self, aliases: &[(&str, &str)]) -> Self {
+        let mut config = self.clone();
+        for &(alias, key) in aliases.iter().filter(|(alias, key)| self.has(key) || !self.has(alias)) {
+            config.fields.extend(self.fields.get(key).map(|value| (alias.to_owned(), value.clone())));
+            config.labels.insert(alias.to_owned(), self.label(key));
+        }
+        config
     }
 
     pub(crate) fn missing(&self, key: &str) -> Error {

@@ -2,57 +2,99 @@
 
 use std::f64::consts::TAU;
 
-use opsel_ops::{Result, RopeFrequencies};
+use opsel_ops::extended::RopePartial;
+use opsel_ops::{Result, RopeCosSinCache, RopeFrequencies};
+use serde_json::json;
 
-use crate::Config;
+use crate::{Config, OpCounts, Rope};
 
 const MAX_HEAD_DIM: usize = 1 << 16;
+const SHARE: &str = "partial_rotary_factor";
 
-/// The rotation that a config asks for: plain, or scaled as `linear`, `llama3` or `yarn`.
+/// The rotation that a config asks for: plain, or scaled as `linear`, `dynamic`, `llama3`, `yarn` or `longrope`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RopeConfig {
+    pub(super) head_dim: usize,
     inverse_frequencies: Vec<f32>,
     attention_factor: f32,
+    /// With `longrope`: a length, and the frequencies of every sequence that is longer.
+    long: Option<(usize, Vec<f32>)>,
+    max_positions: usize,
 }
 
 impl RopeConfig {
-    /// Reads `rope_theta` and `rope_scaling` or `rope_parameters`, in each spelling that `transformers` takes.
+    /// Reads `rope_theta` and `rope_scaling` or `rope_parameters`, in each spelling that `transformers` takes. `config`
+    /// may also be such a section itself. The rotation must be of whole heads, and one for all layers.
     pub fn parse(config: &Config, head_dim: usize, max_positions: usize) -> Result<Self> {
-        if !head_dim.is_multiple_of(2) || !(2..=MAX_HEAD_DIM).contains(&head_dim) {
-            return Err(config.error("head_dim", format!("is {head_dim}; RoPE needs it even, up to {MAX_HEAD_DIM}")));
-        }
-        let parameters = match config.section("rope_scaling")? {
-            Some(scaling) if scaling.entries().next().is_some() => Some(scaling),
-            _ => config.section("rope_parameters")?,
-        };
-        for source in parameters.iter().chain([config]) {
-            if let Some(share) = source.positive("partial_rotary_factor")?.filter(|&share| share != 1.0) {
-                let problem = format!("is {share}, but partial rotary embeddings are not supported");
-                return Err(source.error("partial_rotary_factor", problem));
-            }
-        }
-        let inner_theta = parameters.as_ref().map(|parameters| parameters.positive("rope_theta")).transpose()?;
-        let theta = inner_theta.flatten().or(config.positive("rope_theta")?).unwrap_or(10_000.0);
+        Self::read(config, None, false, head_dim, max_positions)
+    }
 
-        // Rounded where `transformers` rounds: at position 100,000 the last bit of a frequency turns the angle by 0.01.
-        let frequency = |pair: usize| 1.0 / (theta.powf(f64::from((2 * pair) as f32 / head_dim as f32)) as f32);
-        let mut rope = Self { inverse_frequencies: (0..head_dim / 2).map(frequency).collect(), attention_factor: 1.0 };
-        if let Some(parameters) = &parameters {
-            rope.scale(config, parameters, theta, max_positions)?;
+    /// Like [`RopeConfig::parse`], for the layers of one of the config's `layer_types`, such as `full_attention`. With a
+    /// `partial_rotary_factor`, only the start of each head turns.
+    pub fn parse_for(config: &Config, layer_type: &str, head_dim: usize, max_positions: usize) -> Result<Self> {
+        Self::read(config, Some(layer_type), true, head_dim, max_positions)
+    }
+
+    /// The model's limit on positions, which `linear` and `yarn` scaling raise.
+    pub fn max_positions(&self) -> usize {
+        self.max_positions
+    }
+
+    /// The calls of a [`Rope`] with this config that rotates `rotations` tensors in a pass.
+    pub fn op_counts(&self, rotations: usize) -> OpCounts {
+        match self.is_partial() {
+            true => OpCounts::default().at_set_up::<RopeCosSinCache>(1).per_pass::<RopePartial>(rotations),
+            false => Rope::op_counts(rotations),
         }
-        rope.frequencies().map_err(|error| config.error("rope_theta", format!("or its scaling is wrong: {error}")))?;
+    }
+
+    pub(crate) fn read(
+        config: &Config,
+        layer_type: Option<&str>,
+        may_be_partial: bool,
+        head_dim: usize,
+        max_positions: usize,
+    ) -> Result<Self> {
+        let parameters = parameters(config, layer_type)?;
+        let source = |key| if parameters.value(key).is_some() { &parameters } else { config };
+        let share = source(SHARE).positive(SHARE)?.unwrap_or(1.0);
+        let turned = (head_dim as f64 * share) as usize;
+        let fits = turned.is_multiple_of(2) && (2..=head_dim.min(MAX_HEAD_DIM)).contains(&turned);
+        if share == 1.0 && !fits {
+            return Err(config.error("head_dim", format!("is {head_dim}; RoPE needs it even, up to {MAX_HEAD_DIM}")));
+        } else if share != 1.0 && !may_be_partial {
+            return Err(source(SHARE).error(SHARE, format!("is {share}, but this architecture turns whole heads")));
+        } else if !fits {
+            let problem =
+                format!("is {share}, so {turned} of a head's {head_dim} features turn; RoPE needs pairs of them");
+            return Err(source(SHARE).error(SHARE, problem));
+        }
+        let theta = source("rope_theta").positive("rope_theta")?.unwrap_or(10_000.0);
+
+        let inverse_frequencies = periods(theta, turned / 2).map(f32::recip).collect();
+        let mut rope = Self { head_dim, inverse_frequencies, attention_factor: 1.0, long: None, max_positions };
+        rope.scale(config, &parameters, theta)?;
+        let wrong = |error| config.error("rope_theta", format!("or its scaling is wrong: {error}"));
+        rope.frequencies().and(rope.long_frequencies()).map_err(wrong)?;
         Ok(rope)
     }
 
+    pub(crate) fn is_partial(&self) -> bool {
+        2 * self.inverse_frequencies.len() < self.head_dim
+    }
+
     /// The frequencies as the RoPE ops take them.
-    pub(crate) fn frequencies(&self) -> Result<RopeFrequencies> {
+    pub(super) fn frequencies(&self) -> Result<RopeFrequencies> {
         RopeFrequencies::new(self.inverse_frequencies.clone(), self.attention_factor)
     }
 
-    fn scale(&mut self, config: &Config, parameters: &Config, theta: f64, max_positions: usize) -> Result<()> {
-        if let Some((key, _)) = parameters.entries().find(|(_, value)| value.is_object()) {
-            return Err(parameters.error(key, "sets RoPE for one type of layer, which is not supported"));
-        }
+    pub(super) fn long_frequencies(&self) -> Result<Option<(usize, RopeFrequencies)>> {
+        let scaled = |(past, long)| Ok((past, RopeFrequencies::new(long, self.attention_factor)?));
+        self.long.clone().map(scaled).transpose()
+    }
+
+    fn scale(&mut self, config: &Config, parameters: &Config, theta: f64) -> Result<()> {
+        let max_positions = self.max_positions;
         let trained_positions = || -> Result<f64> {
             const KEY: &str = "original_max_position_embeddings";
             Ok(config.length(KEY)?.or(parameters.length(KEY)?).unwrap_or(max_positions) as f64)
@@ -60,14 +102,46 @@ impl RopeConfig {
         let type_key = if parameters.value("rope_type").is_some() { "rope_type" } else { "type" };
         match parameters.get::<String>(type_key)?.as_deref() {
             None | Some("default") => {}
-            Some("linear") => self.interpolate(required(parameters, "factor")?, |_, _| 1.0),
+            // It changes nothing up to `max_position_embeddings`, which stays the limit.
+            Some("dynamic") => required(parameters, "factor").map(drop)?,
+            Some("linear") => {
+                let factor = required(parameters, "factor")?;
+                self.interpolate(factor, |_, _| 1.0);
+                self.reach(max_positions as f64 * factor);
+            }
             Some("llama3") => self.llama3(parameters, trained_positions()?)?,
-            Some("yarn") => self.yarn(parameters, theta, trained_positions()?, max_positions as f64)?,
+            Some("yarn") if !parameters.has("long_factor") => self.yarn(parameters, theta, trained_positions()?)?,
+            // Early Phi-3 configs have the other two names.
+            Some("longrope" | "su" | "yarn") => self.longrope(parameters, theta, trained_positions()?)?,
             Some(other) => {
-                let problem = format!("is {other:?}; the supported RoPE types are default, linear, llama3 and yarn");
-                return Err(parameters.error(type_key, problem));
+                let supported = "default, linear, dynamic, llama3, yarn and longrope";
+                return Err(
+                    parameters.error(type_key, format!("is {other:?}; the supported RoPE types are {supported}"))
+                );
             }
         }
+        Ok(())
+    }
+
+    fn reach(&mut self, positions: f64) {
+        self.max_positions = self.max_positions.max(positions as usize);
+    }
+
+    /// Slows each pair by a factor of its own, from one list within the trained length and from another beyond it.
+    fn longrope(&mut self, parameters: &Config, theta: f64, trained_positions: f64) -> Result<()> {
+        parameters.refuse(&["short_mscale", "long_mscale"])?;
+        let pairs = self.inverse_frequencies.len();
+        let slowed = |key| match parameters.get::<Vec<f32>>(key)?.ok_or_else(|| parameters.missing(key))? {
+            factors if factors.len() == pairs => {
+                Ok(periods(theta, pairs).zip(factors).map(|(period, factor)| (period * factor).recip()).collect())
+            }
+            factors => Err(parameters.error(key, format!("has {} numbers; expected {pairs}", factors.len()))),
+        };
+        self.inverse_frequencies = slowed("short_factor")?;
+        self.long = Some((trained_positions as usize, slowed("long_factor")?));
+        let factor = parameters.positive("factor")?.unwrap_or(self.max_positions as f64 / trained_positions);
+        let derived_factor = (1.0 + factor.max(1.0).ln() / trained_positions.ln()).sqrt();
+        self.attention_factor = parameters.positive("attention_factor")?.unwrap_or(derived_factor) as f32;
         Ok(())
     }
 
@@ -85,10 +159,10 @@ impl RopeConfig {
     }
 
     /// Like llama3, but the ramp is linear in the pair's index, and cos and sin are scaled up.
-    fn yarn(&mut self, parameters: &Config, theta: f64, trained_positions: f64, max_positions: f64) -> Result<()> {
+    fn yarn(&mut self, parameters: &Config, theta: f64, trained_positions: f64) -> Result<()> {
         let factor = match parameters.positive("factor")? {
             Some(factor) => factor,
-            None if parameters.has("factor") => max_positions / trained_positions,
+            None if parameters.has("factor") => self.max_positions as f64 / trained_positions,
             None => return Err(parameters.missing("factor")),
         };
         let nonzero = |key| -> Result<Option<f64>> { Ok(parameters.get(key)?.filter(|&value: &f64| value != 0.0)) };
@@ -109,6 +183,7 @@ impl RopeConfig {
         (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
         let width = if first == last { 0.001 } else { last - first };
         self.interpolate(factor, |pair, _| (pair as f64 - first) / width);
+        self.reach(trained_positions * factor);
         Ok(())
     }
 
@@ -120,6 +195,39 @@ impl RopeConfig {
             *frequency = (plain * (1.0 - share) + plain / factor * share) as f32;
         }
     }
+}
+
+/// The object that holds the scaling of this type of layer. It is empty when there is none.
+fn parameters(config: &Config, layer_type: Option<&str>) -> Result<Config> {
+    let by_type =
+        |section: &Config| section.entries().find(|(_, value)| value.is_object()).map(|(key, _)| key.to_owned());
+    let scaling = config.section("rope_scaling")?.filter(|scaling| scaling.entries().next().is_some());
+    let parameters = match (scaling, config.section("rope_parameters")?) {
+        (Some(_), Some(parameters)) if by_type(&parameters).is_some() => {
+            return Err(
+                config.error("rope_scaling", "is set, but `rope_parameters` has a section for each type of layer")
+            );
+        }
+        (Some(parameters), _) | (None, Some(parameters)) => parameters,
+        // At the top of a `config.json` a `type` or a `factor` is no setting of RoPE.
+        (None, None) if config.has("model_type") || config.has("architectures") => {
+            return Config::from_value("", json!({}));
+        }
+        (None, None) => return Ok(config.clone()),
+    };
+    match (by_type(&parameters), layer_type) {
+        (None, _) => Ok(parameters),
+        (Some(_), Some(layer_type)) => parameters.section(layer_type)?.ok_or_else(|| parameters.missing(layer_type)),
+        (Some(key), None) => {
+            Err(parameters.error(&key, "sets RoPE for one type of layer, which this architecture cannot"))
+        }
+    }
+}
+
+/// The positions in which each pair turns by one radian. They are rounded where `transformers` rounds: at position
+/// 100,000 the last bit of a frequency turns the angle by 0.01.
+fn periods(theta: f64, pairs: usize) -> impl Iterator<Item = f32> {
+    (0..pairs).map(move |pair| theta.powf(f64::from(pair as f32 / pairs as f32)) as f32)
 }
 
 fn required(parameters: &Config, key: &str) -> Result<f64> {
