@@ -173,6 +173,9 @@ def from_pretrained(
     fields = {key: value for key, value in config.items() if not key.startswith("quantization")}
     if "model_type" not in fields:
         raise InputError("config.json has no model_type")
+    # As `AutoConfig.from_pretrained` does, since Mistral's own class ignores the key.
+    if fields["model_type"] == "mistral" and "layer_types" in fields:
+        fields["model_type"] = "ministral"
     parsed = transformers.AutoConfig.for_model(**json.loads(json.dumps(fields)))
     family: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(parsed)]
     model, report = family.from_pretrained(

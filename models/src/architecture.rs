@@ -154,12 +154,13 @@ impl Registration {
         self.module.starts_with(concat!(env!("CARGO_CRATE_NAME"), "::"))
     }
 
-    /// The one architecture that `config` names, exactly.
+    /// The one architecture that `config` names, whole but in any letter case.
     pub(crate) fn find(config: &Config) -> Result<&'static Self> {
         let entries = inventory::iter::<Self>();
         let names: Vec<String> = config.get("architectures")?.unwrap_or_default();
         let (key, named, mut found): (_, _, Vec<_>) = if !names.is_empty() {
-            let found = entries.filter(|entry| names.iter().any(|name| name == entry.name)).collect();
+            let found =
+                entries.filter(|entry| names.iter().any(|name| name.eq_ignore_ascii_case(entry.name))).collect();
             ("architectures", names.join(", "), found)
         } else if let Some(model_type) = config.get::<String>("model_type")? {
             let found = entries.filter(|entry| entry.model_type == model_type).collect();
@@ -169,6 +170,9 @@ impl Registration {
         };
         if !found.iter().all(|entry| entry.is_built_in()) {
             found.retain(|entry| !entry.is_built_in());
+        }
+        if found.iter().any(|entry| names.iter().any(|name| name == entry.name)) {
+            found.retain(|entry| names.iter().any(|name| name == entry.name));
         }
         let problem = match found[..] {
             [entry] => return Ok(entry),

@@ -1,4 +1,4 @@
-//! Checkpoints, the dense decoder, KV paging and generation.
+//! Checkpoints, the decoder and its families, KV paging and generation.
 //!
 //! Open a [`Checkpoint`], load it into an [`Engine`] on any device, and run [`Request`]s:
 //!
@@ -15,14 +15,15 @@
 //! # Ok::<(), opsel_ops::Error>(())
 //! ```
 //!
-//! A new kind of model implements [`Architecture`] and [`Model`], from the layers that a [`Loader`] makes.
+//! A new kind of model is a [`decoder::Family`], or implements [`Architecture`] and [`Model`] from [`blocks`].
 #![deny(unsafe_code)]
 
 mod architecture;
 pub mod blocks;
 mod checkpoint;
-mod decoder;
+pub mod decoder;
 mod engine;
+mod families;
 mod files;
 mod hub;
 mod inspect;

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
-use opsel_ops::{Context, Error, HostWeight, Op, Result, Shape, Site, Weight, WeightRole};
+use opsel_ops::{Context, Error, HostTensor, HostWeight, Op, Result, Shape, Site, Weight, WeightRole};
 
 use crate::{Attention, Checkpoint, Linear, Norm, Rope, RopeConfig, RopePath, Stored, TokenEmbedding};
 
@@ -101,15 +101,47 @@ impl<'a> Loader<'a> {
 
     /// A projection from `inputs` to `outputs` features, with no bias.
     pub fn linear(&self, site: &str, module: &str, inputs: usize, outputs: usize) -> Result<Linear> {
-        Ok(Linear::new(self.site(site)?, self.matrix(module, Shape::new(outputs, inputs), WeightRole::Matmul)?))
+        self.linear_of(site, &self.stored_matrix(module, Shape::new(outputs, inputs))?, None)
+    }
+
+    /// The same with its `.bias`, which is added at the site `SITE.bias`.
+    pub fn linear_with_bias(&self, site: &str, module: &str, inputs: usize, outputs: usize) -> Result<Linear> {
+        let weight = self.stored_matrix(module, Shape::new(outputs, inputs))?;
+        self.linear_of(site, &weight, Some(&self.stored(&format!("{module}.bias"), &[outputs])?))
+    }
+
+    /// A projection from a `weight` of `[outputs, inputs]`, and a `bias` of one row.
+    pub fn linear_of(&self, site: &str, weight: &Stored, bias: Option<&Stored>) -> Result<Linear> {
+        let add = |bias: &Stored| -> Result<_> {
+            let row = Shape::new(1, weight.shape().rows());
+            if bias.shape() != row {
+                return Err(Error::input(format!("{site}: the bias is {}, expected {row}", bias.shape())));
+            }
+            Ok((
+                self.site(format!("{site}.bias"))?,
+                self.context.upload(&HostTensor::from_f32(row, bias.host.floats())?)?,
+            ))
+        };
+        Ok(Linear::new(self.site(site)?, self.weight(weight, WeightRole::Matmul)?, bias.map(add).transpose()?))
     }
 
     /// An RMS norm over each group of `len` features.
     pub fn norm(&self, site: &str, module: &str, len: usize, epsilon: f32) -> Result<Norm> {
-        Ok(Norm::new(self.site(site)?, self.vector(&format!("{module}.weight"), len)?, epsilon))
+        self.norm_of(site, &self.stored(&format!("{module}.weight"), &[len])?, epsilon)
     }
 
-    /// A rotary embedding for all layers to share. The engine builds its table, as long as the work needs.
+    /// An RMS norm from a `weight` of one row.
+    pub fn norm_of(&self, site: &str, weight: &Stored, epsilon: f32) -> Result<Norm> {
+        Ok(Norm::rms(self.site(site)?, self.weight(weight, WeightRole::Vector)?, epsilon))
+    }
+
+    /// A layer norm over rows of `len` features, with its `.bias`.
+    pub fn layer_norm(&self, site: &str, module: &str, len: usize, epsilon: f32) -> Result<Norm> {
+        let part = |name: &str| self.vector(&format!("{module}.{name}"), len);
+        Ok(Norm::layer(self.site(site)?, part("weight")?, part("bias")?, epsilon))
+    }
+
+    /// A rotary embedding for layers to share. The engine builds its table, as long as the work needs.
     pub fn rope(&self, config: &RopeConfig) -> Result<Rope> {
         let rope = Rope::new(self.context, config, self.rope_path)?;
         self.ropes.borrow_mut().push(rope.clone());

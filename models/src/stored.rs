@@ -45,7 +45,11 @@ impl Stored {
 
     /// The rows of all `pieces`, in order. They must have one format and one length of row.
     pub fn join(pieces: &[Self]) -> Result<Self> {
-        let first = pieces.first().ok_or_else(|| Error::input("there are no tensors to join"))?;
+        let first = match pieces {
+            [] => return Err(Error::input("there are no tensors to join")),
+            [only] => return Ok(only.clone()),
+            [first, ..] => first,
+        };
         let parts: Vec<_> = pieces.iter().map(Self::parts).collect::<Result<_>>()?;
         let format = |index: usize| {
             let of_parts: Vec<_> = parts[index].iter().map(|part| (part.dtype(), part.shape().cols())).collect();

@@ -10,9 +10,9 @@ const SUPPORTED: [&str; 3] = ["LlamaForCausalLM", "MistralForCausalLM", "Qwen3Fo
 fn a_similar_architecture_is_refused_with_the_supported_list() {
     for (family, name) in [
         ("mistral", "Mistral3ForConditionalGeneration"),
-        ("qwen3", "Qwen3MoeForCausalLM"),
+        ("qwen3", "Qwen3NextForCausalLM"),
         ("llama", "LlamaForSequenceClassification"),
-        ("llama", "llamaforcausallm"),
+        ("llama", "llamaforcausal"),
     ] {
         Form::of(family).set(json!({"architectures": [name]})).assert_refused(&[&[name][..], &SUPPORTED].concat());
     }
@@ -20,22 +20,17 @@ fn a_similar_architecture_is_refused_with_the_supported_list() {
 
 #[test]
 fn an_unknown_or_absent_model_type_is_refused() {
-    let form = Form::of("qwen3").unset("architectures").set(json!({"model_type": "qwen3_moe"}));
-    form.assert_refused(&[&["qwen3_moe"][..], &SUPPORTED].concat());
+    let form = Form::of("qwen3").unset("architectures").set(json!({"model_type": "qwen3_next"}));
+    form.assert_refused(&[&["qwen3_next"][..], &SUPPORTED].concat());
     form.unset("model_type").assert_refused(&[CONFIG, "architectures"]);
 }
 
 #[test]
 fn what_the_decoder_does_not_implement_is_refused() {
-    let interleaved = json!({"layer_types": ["sliding_attention", "full_attention"]});
     let nested_partial = json!({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}});
     for (family, fields, cause) in [
         ("llama", json!({"sliding_window": 8}), "sliding_window"),
-        ("qwen3", json!({"sliding_window": 8, "use_sliding_window": true, "max_window_layers": 0}), "sliding_window"),
-        ("mistral", interleaved, "layer_types"),
-        ("qwen3", json!({"attention_bias": true}), "attention_bias"),
-        ("llama", json!({"mlp_bias": true}), "mlp_bias"),
-        ("mistral", json!({"hidden_act": "gelu"}), "gelu"),
+        ("mistral", json!({"hidden_act": "relu"}), "relu"),
         ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         ("llama", nested_partial, "partial_rotary_factor"),
         ("llama", json!({"rope_scaling": {"type": "proportional"}}), "proportional"),

@@ -35,6 +35,32 @@ fn every_gguf_type_passes_packed_on_the_cpu_and_exactly_on_the_reference() {
 }
 
 #[test]
+fn every_family_passes_with_the_calls_that_it_needs() {
+    for (name, op, per_pass) in [
+        ("odd", "Matmul", 15),
+        ("qwen2", "Add", 10),
+        ("gemma3", "RmsNorm", 13),
+        ("phi3", "RopePartial", 4),
+        ("ministral", "PagedAttention", 2),
+        ("gpt2", "PositionEmbedding", 1),
+        ("gpt-neox", "LayerNorm", 5),
+        ("mixtral", "ExpertMatmul", 6),
+        ("qwen3-moe", "RouteExperts", 1),
+    ] {
+        let model = format!("fixtures/tiny-{name} --goldens goldens/tiny-{name}");
+        for flags in ["--rope cache", "--rope direct --no-fuse"] {
+            let report = opsel(&format!("gate {model} {flags} --json")).exits(0).json();
+            assert_eq!((&report["precision"], &report["proof"]["holds"]), (&json!("full"), &json!(true)));
+            assert_eq!(total(&report, op, "/selections"), 256 * per_pass, "{name}");
+            // Only the family that asks for it has keys and values in f32.
+            let mut errors = report["results"].as_array().unwrap().iter().map(|it| &it["max_logprob_error_nats"]);
+            assert_eq!(errors.all(|error| error.as_f64().unwrap() < 1e-4), name == "gpt-neox", "{name}");
+        }
+        opsel(&format!("diff {model}")).exits(0);
+    }
+}
+
+#[test]
 fn the_counts_of_32_layers_are_exact() {
     let report = opsel("gate fixtures/tiny-mistral-32-layers --goldens goldens/tiny-mistral-32-layers --json");
     let report = report.exits(0).json();

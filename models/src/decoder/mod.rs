@@ -1,24 +1,45 @@
-//! The dense decoder of Llama, Mistral and Qwen3. The families differ only in what their configs resolve to.
+//! The decoder that every built-in family runs on. A [`Family`] says how one differs from Llama:
+//!
+//! ```
+//! use opsel_models::Config;
+//! use opsel_models::decoder::{Decoder, Family};
+//!
+//! fn llama_with_biases(config: &Config) -> opsel_ops::Result<Decoder> {
+//!     let mut family = Family::default();
+//!     family.qkv_bias = true;
+//!     Decoder::parse(config, family)
+//! }
+//!
+//! opsel_models::register_architecture!("BiasedLlamaForCausalLM", "biased_llama", llama_with_biases);
+//! ```
 
 mod config;
+mod family;
+mod load;
+mod spec;
 
-use opsel_ops::{
-    Add, AddArgs, Embedding, GatherRows, GatherRowsArgs, KvCache, Matmul, PagedAttention, ReshapeAndCache, Result,
-    RmsNorm, SiluAndMul, Site, Step, Tensor,
-};
+use opsel_ops::extended::{PositionEmbedding, PositionEmbeddingArgs, Scale, ScaleArgs};
+use opsel_ops::{Add, AddArgs, GatherRows, GatherRowsArgs, KvCache, Result, Site, Step, Tensor, Weight};
 
-use crate::blocks::{GatedMlp, ResidualNorm, SelfAttention};
-use crate::{
-    Architecture, KvSpec, Linear, Loader, Model, ModelSpec, Norm, OpCounts, Rope, TokenEmbedding, register_architecture,
-};
-use config::{DecoderConfig, Family};
+use crate::blocks::{ResidualNorm, SelfAttention};
+use crate::{Architecture, Linear, Loader, Model, ModelSpec, Norm, TokenEmbedding};
+pub use config::Decoder;
+pub use family::{Experts, Family, Names, NormKind, Positions, Qkv, Residual, Up, Windows};
 
-register_architecture!("LlamaForCausalLM", "llama", |config| DecoderConfig::parse(config, Family::Llama));
-register_architecture!("MistralForCausalLM", "mistral", |config| DecoderConfig::parse(config, Family::Mistral));
-register_architecture!("Qwen3ForCausalLM", "qwen3", |config| DecoderConfig::parse(config, Family::Qwen3));
+impl Architecture for Decoder {
+    fn spec(&self) -> ModelSpec {
+        spec::of(self)
+    }
 
-struct Decoder {
+    fn load(&self, loader: &Loader<'_>) -> Result<Box<dyn Model>> {
+        Ok(Box::new(load::model(self, loader)?))
+    }
+}
+
+struct Loaded {
     embed_tokens: TokenEmbedding,
+    embed_scale: Option<(Site<Scale>, f32)>,
+    embed_positions: Option<(Site<PositionEmbedding>, Weight, Site<Add>)>,
     layers: Vec<Layer>,
     last_residual: Site<Add>,
     logit_rows: Site<GatherRows>,
@@ -29,16 +50,27 @@ struct Decoder {
 struct Layer {
     input_norm: ResidualNorm,
     attention: SelfAttention,
-    mlp_norm: ResidualNorm,
-    mlp: GatedMlp,
+    attention_output_norm: Option<Norm>,
+    mlp_input: MlpInput,
+    mlp: Mlp,
+    mlp_output_norm: Option<Norm>,
 }
 
-impl Model for Decoder {
+enum MlpInput {
+    /// The stream once attention is added to it.
+    After(ResidualNorm),
+    /// The stream before that, through its own norm or attention's.
+    Beside(Option<Norm>, Site<Add>),
+}
+
+/// The forward pass of any kind of MLP.
+type Mlp = Box<dyn Fn(&Tensor) -> Result<Tensor>>;
+
+impl Model for Loaded {
     fn forward(&self, step: &Step, caches: &[KvCache]) -> Result<Option<Tensor>> {
-        let (mut x, mut branch) = (self.embed_tokens.forward(step)?, None);
+        let (mut x, mut branch) = (self.embed(step)?, None);
         for (layer, cache) in self.layers.iter().zip(caches) {
-            let attended = layer.attention.forward(&layer.input_norm.forward(&mut x, branch)?, cache, step)?;
-            branch = Some(layer.mlp.forward(&layer.mlp_norm.forward(&mut x, Some(attended))?)?);
+            branch = Some(layer.forward(&mut x, branch, cache, step)?);
         }
         if let Some(branch) = branch {
             x = self.last_residual.call(AddArgs::new(&x, &branch))?;
@@ -55,79 +87,40 @@ impl Model for Decoder {
     }
 }
 
-impl Architecture for DecoderConfig {
-    fn spec(&self) -> ModelSpec {
-        let layers = self.layers;
-        let op_counts = OpCounts::default()
-            .per_pass::<Embedding>(1)
-            .per_pass::<RmsNorm>(layers * if self.qk_norm { 4 } else { 2 })
-            .per_pass::<Matmul>(layers * 7)
-            .and(Rope::op_counts(layers * 2))
-            .per_pass::<ReshapeAndCache>(layers)
-            .per_pass::<PagedAttention>(layers)
-            .per_pass::<SiluAndMul>(layers)
-            .per_pass::<Add>(layers * 2)
-            .per_logits_pass::<GatherRows>(1)
-            .per_logits_pass::<RmsNorm>(1)
-            .per_logits_pass::<Matmul>(1);
-        let kv = KvSpec::new(self.kv_heads, self.head_dim).with_window(self.window);
-        ModelSpec::new(self.vocab_size, self.max_positions, vec![kv; layers], op_counts)
-    }
-
-    fn load(&self, loader: &Loader<'_>) -> Result<Box<dyn Model>> {
-        // A tied pair may be stored under either name, or under both, and then each is used as it is stored.
-        let (table, head) = ("model.embed_tokens", "lm_head");
-        let (table, head) = match [table, head].map(|module| loader.has_tensor(&format!("{module}.weight"))) {
-            [_, false] if self.tied_head => (table, table),
-            [false, true] if self.tied_head => (head, head),
-            _ => (table, head),
-        };
-        let rope = loader.rope(&self.rope)?;
-        Ok(Box::new(Decoder {
-            embed_tokens: loader.embedding("embed_tokens", table, self.hidden_size)?,
-            layers: (0..self.layers).map(|index| self.load_layer(loader, &rope, index)).collect::<Result<_>>()?,
-            last_residual: residual_before(loader, self.layers)?,
-            logit_rows: loader.site("logit_rows")?,
-            norm: loader.norm("norm", "model.norm", self.hidden_size, self.rms_norm_eps)?,
-            lm_head: loader.linear("lm_head", head, self.hidden_size, self.vocab_size)?,
-        }))
+impl Loaded {
+    fn embed(&self, step: &Step) -> Result<Tensor> {
+        let mut x = self.embed_tokens.forward(step)?;
+        if let Some((scale, factor)) = &self.embed_scale {
+            x = scale.call(ScaleArgs::new(&x, *factor))?;
+        }
+        if let Some((embed, table, add)) = &self.embed_positions {
+            x = add.call(AddArgs::new(&x, &embed.call(PositionEmbeddingArgs::new(table, step))?))?;
+        }
+        Ok(x)
     }
 }
 
-impl DecoderConfig {
-    fn load_layer(&self, loader: &Loader<'_>, rope: &Rope, index: usize) -> Result<Layer> {
-        let prefix = format!("layers.{index}");
-        let site = |module: &str| format!("{prefix}.{}", module.rsplit('.').next().unwrap_or(module));
-        let stored = |module: &str| format!("model.{prefix}.{module}");
-        let linear = |module, inputs, outputs| loader.linear(&site(module), &stored(module), inputs, outputs);
-        let norm = |module, len| loader.norm(&site(module), &stored(module), len, self.rms_norm_eps);
-        let (hidden, inner) = (self.hidden_size, self.intermediate_size);
-        let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
-        let qkv = [
-            linear("self_attn.q_proj", hidden, queries)?,
-            linear("self_attn.k_proj", hidden, keys)?,
-            linear("self_attn.v_proj", hidden, keys)?,
-        ];
-        let qk_norm = match self.qk_norm {
-            true => Some([norm("self_attn.q_norm", self.head_dim)?, norm("self_attn.k_norm", self.head_dim)?]),
-            false => None,
+impl Layer {
+    /// Adds the last layer's `branch` and this one's attention to the stream `x`. Returns the MLP's branch, which is
+    /// added together with the next norm.
+    fn forward(&self, x: &mut Tensor, branch: Option<Tensor>, cache: &KvCache, step: &Step) -> Result<Tensor> {
+        let input = self.input_norm.forward(x, branch)?;
+        let attended = normed(&self.attention_output_norm, self.attention.forward(&input, cache, step)?)?;
+        let input = match &self.mlp_input {
+            MlpInput::After(norm) => norm.forward(x, Some(attended))?,
+            MlpInput::Beside(norm, add) => {
+                let input = norm.as_ref().map_or(Ok(input), |norm| norm.forward(x))?;
+                *x = add.call(AddArgs::new(x, &attended))?;
+                input
+            }
         };
-        let ropes = [rope.site(&site("q_rope"))?, rope.site(&site("k_rope"))?];
-        let (attention, o_proj) = (loader.attention(&prefix, index)?, linear("self_attn.o_proj", queries, hidden)?);
-        let (gate, up) = (linear("mlp.gate_proj", hidden, inner)?, linear("mlp.up_proj", hidden, inner)?);
-        Ok(Layer {
-            input_norm: ResidualNorm::new(&residual_before(loader, index)?, norm("input_layernorm", hidden)?)?,
-            attention: SelfAttention::new(qkv, qk_norm, ropes, attention, o_proj)?,
-            mlp_norm: ResidualNorm::new(
-                &loader.site(site("attention_residual"))?,
-                norm("post_attention_layernorm", hidden)?,
-            )?,
-            mlp: GatedMlp::new(gate, up, &loader.site(site("activation"))?, linear("mlp.down_proj", inner, hidden)?)?,
-        })
+        normed(&self.mlp_output_norm, (self.mlp)(&input)?)
     }
 }
 
-/// The site that adds the MLP of the layer before `layer` to the stream. The first layer never calls its own.
-fn residual_before(loader: &Loader<'_>, layer: usize) -> Result<Site<Add>> {
-    loader.site(format!("layers.{}.mlp_residual", layer.saturating_sub(1)))
+fn normed(norm: &Option<Norm>, x: Tensor) -> Result<Tensor> {
+    match norm {
+        Some(norm) => norm.forward(&x),
+        None => Ok(x),
+    }
 }

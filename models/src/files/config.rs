@@ -147,6 +147,13 @@ impl Config {
         config
     }
 
+    /// A copy without these fields.
+    pub fn without(&self, keys: &[&str]) -> Self {
+        let mut config = self.clone();
+        config.fields.retain(|key, _| !keys.contains(&key.as_str()));
+        config
+    }
+
     /// A copy in which the first name of each pair reads the field that has the second. Errors give the second.
     pub fn with_aliases(&self, aliases: &[(&str, &str)]) -> Self {
         let mut config = self.clone();

@@ -3,9 +3,10 @@
 mod rope;
 mod rope_config;
 
+use opsel_ops::extended::{LayerNorm, LayerNormArgs};
 use opsel_ops::{
-    Embedding, EmbeddingArgs, KvCache, Matmul, MatmulArgs, PagedAttention, PagedAttentionArgs, ReshapeAndCache,
-    ReshapeAndCacheArgs, Result, RmsNorm, RmsNormArgs, Site, Step, Tensor, Weight,
+    Add, AddArgs, Embedding, EmbeddingArgs, KvCache, Matmul, MatmulArgs, PagedAttention, PagedAttentionArgs,
+    ReshapeAndCache, ReshapeAndCacheArgs, Result, RmsNorm, RmsNormArgs, Site, Step, Tensor, Weight,
 };
 
 use crate::KvSpec;
@@ -29,38 +30,68 @@ impl TokenEmbedding {
     }
 }
 
-/// One [`Matmul`] call.
+/// One [`Matmul`] call, and one [`Add`] if it has a bias.
 pub struct Linear {
     pub(crate) site: Site<Matmul>,
     pub(crate) weight: Weight,
+    bias: Option<(Site<Add>, Tensor)>,
 }
 
 impl Linear {
-    pub(crate) fn new(site: Site<Matmul>, weight: Weight) -> Self {
-        Self { site, weight }
+    pub(crate) fn new(site: Site<Matmul>, weight: Weight, bias: Option<(Site<Add>, Tensor)>) -> Self {
+        Self { site, weight, bias }
     }
 
-    /// `x · Wᵀ`.
+    /// `x · Wᵀ + bias`.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.site.call(MatmulArgs::new(x, &self.weight))
+        let mut product = self.site.call(MatmulArgs::new(x, &self.weight))?;
+        self.add_bias(&mut product).map(|()| product)
+    }
+
+    pub(crate) fn has_bias(&self) -> bool {
+        self.bias.is_some()
+    }
+
+    pub(crate) fn add_bias(&self, product: &mut Tensor) -> Result<()> {
+        if let Some((add, bias)) = &self.bias {
+            *product = add.call(AddArgs::new(product, bias))?;
+        }
+        Ok(())
     }
 }
 
-/// One [`RmsNorm`] call.
+/// One [`RmsNorm`] or [`LayerNorm`] call.
 pub struct Norm {
-    pub(crate) site: Site<RmsNorm>,
+    site: NormSite,
     pub(crate) weight: Weight,
     pub(crate) epsilon: f32,
 }
 
+enum NormSite {
+    Rms(Site<RmsNorm>),
+    /// With its bias.
+    Layer(Site<LayerNorm>, Box<Weight>),
+}
+
 impl Norm {
-    pub(crate) fn new(site: Site<RmsNorm>, weight: Weight, epsilon: f32) -> Self {
-        Self { site, weight, epsilon }
+    pub(crate) fn rms(site: Site<RmsNorm>, weight: Weight, epsilon: f32) -> Self {
+        Self { site: NormSite::Rms(site), weight, epsilon }
+    }
+
+    pub(crate) fn layer(site: Site<LayerNorm>, weight: Weight, bias: Weight, epsilon: f32) -> Self {
+        Self { site: NormSite::Layer(site, Box::new(bias)), weight, epsilon }
     }
 
     /// `x`, normalised and scaled.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.site.call(RmsNormArgs::new(x, &self.weight, self.epsilon))
+        match &self.site {
+            NormSite::Rms(site) => site.call(RmsNormArgs::new(x, &self.weight, self.epsilon)),
+            NormSite::Layer(site, bias) => site.call(LayerNormArgs::new(x, &self.weight, bias, self.epsilon)),
+        }
+    }
+
+    pub(crate) fn rms_site(&self) -> Option<&Site<RmsNorm>> {
+        if let NormSite::Rms(site) = &self.site { Some(site) } else { None }
     }
 }
 

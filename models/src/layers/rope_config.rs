@@ -233,3 +233,21 @@ fn periods(theta: f64, pairs: usize) -> impl Iterator<Item = f32> {
 fn required(parameters: &Config, key: &str) -> Result<f64> {
     parameters.positive(key)?.ok_or_else(|| parameters.missing(key))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_section_keeps_its_scaling_and_each_type_of_layer_has_its_own() {
+        let full = json!({"rope_type": "linear", "factor": 8, "rope_theta": 16});
+        let sections = json!({"full_attention": full, "sliding_attention": {"rope_theta": 4}});
+        let config = Config::from_value("", json!({"rope_parameters": sections})).unwrap();
+
+        let section = RopeConfig::parse(&Config::from_value("", full).unwrap(), 4, 10).unwrap();
+        assert_eq!((&section.inverse_frequencies[..], section.max_positions()), (&[0.125, 0.03125][..], 80));
+        assert_eq!(RopeConfig::parse_for(&config, "full_attention", 4, 10).unwrap(), section);
+        assert_eq!(RopeConfig::parse_for(&config, "sliding_attention", 4, 10).unwrap().inverse_frequencies, [1.0, 0.5]);
+        assert!(RopeConfig::parse(&config, 4, 10).unwrap_err().to_string().contains("one type of layer"));
+    }
+}
