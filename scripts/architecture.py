@@ -1,4 +1,4 @@
-"""The config and the tensors of a Llama, Mistral or Qwen3 checkpoint of a given size."""
+"""The config and the tensors of a Llama, Mistral, Mixtral or Qwen3 checkpoint of a given size."""
 
 import json
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ Config = dict[str, Any]
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
+    "mixtral": "MixtralForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
 GROUP_SIZE = 64
@@ -49,6 +50,13 @@ def tensor_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
             yield f"{layer}.self_attn.q_norm", (head,)
             yield f"{layer}.self_attn.k_norm", (head,)
         yield f"{layer}.post_attention_layernorm", (hidden,)
+        if experts := config.get("num_local_experts"):
+            yield f"{layer}.block_sparse_moe.gate", (experts, hidden)
+            for expert in (f"{layer}.block_sparse_moe.experts.{n}" for n in range(experts)):
+                yield f"{expert}.w1", (ffn, hidden)
+                yield f"{expert}.w3", (ffn, hidden)
+                yield f"{expert}.w2", (hidden, ffn)
+            continue
         yield f"{layer}.mlp.gate_proj", (ffn, hidden)
         yield f"{layer}.mlp.up_proj", (ffn, hidden)
         yield f"{layer}.mlp.down_proj", (hidden, ffn)

@@ -40,6 +40,11 @@ SHAPES = {
         tie_word_embeddings=True,
     ),
 }
+SHAPES["mixtral-8x7b"] = (
+    SHAPES["mistral-7b-v0.3"]
+    | make_config("mixtral", vocab_size=32000, rope_theta=1e6)
+    | {"num_local_experts": 8, "num_experts_per_tok": 2}
+)
 # Tensors are cut from a pool of this many values, which is far quicker than drawing each one.
 POOL = 1 << 22
 # The standard deviation of a uniform 4-bit level.
