@@ -1,31 +1,26 @@
 //! The op's CPU provider. A device without one runs the reference, as a counted fallback.
 
 use opsel::cpu::{Cpu, CpuTensor};
-use opsel::ops::{Call, Provider, Result};
+use opsel::ops::{Call, Provider, Result, Tensor};
 
-use crate::layer_norm::{LayerNorm, LayerNormArgs};
+use crate::squared_relu::SquaredRelu;
 
 struct RowByRow;
 
-impl Provider<LayerNorm> for RowByRow {
+impl Provider<SquaredRelu> for RowByRow {
     type Device = Cpu;
     const NAME: &'static str = "row-by-row";
 
-    fn run(call: &Call<'_, Cpu>, args: &LayerNormArgs<'_>) -> Result<CpuTensor> {
-        let (scale, bias) = (call.weight(args.scale)?.vector()?, call.weight(args.bias)?.vector()?);
-        let (x, cols, epsilon) = (call.tensor(args.x)?.values(), args.x.cols(), args.epsilon);
-        let mut out = call.device().floats(x.len())?;
+    fn run(call: &Call<'_, Cpu>, x: &&Tensor) -> Result<CpuTensor> {
+        let (values, cols) = (call.tensor(x)?.values(), x.cols());
+        let mut out = call.device().floats(values.len())?;
         call.device().pool().for_each_chunk(out.values_mut(), cols, |row, out| {
-            let x = &x[row * cols..][..cols];
-            let mean = x.iter().sum::<f32>() / cols as f32;
-            let variance = x.iter().map(|x| (x - mean).powi(2)).sum::<f32>() / cols as f32;
-            let gain = (variance + epsilon).sqrt().recip();
-            for (col, out) in out.iter_mut().enumerate() {
-                *out = (x[col] - mean) * gain * scale[col] + bias[col];
+            for (out, &x) in out.iter_mut().zip(&values[row * cols..]) {
+                *out = if x > 0.0 { x * x } else { 0.0 };
             }
         });
         Ok(out)
     }
 }
 
-opsel::ops::register_provider!(RowByRow: LayerNorm);
+opsel::ops::register_provider!(RowByRow: SquaredRelu);

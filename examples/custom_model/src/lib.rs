@@ -1,9 +1,9 @@
-//! StableLM with attention and MLP in parallel, and the `LayerNorm` op that it needs, on opsel's public API alone.
+//! Two architectures on opsel's public API alone: StableLM, which data describe, and Arcee, which needs an op of its own.
 //!
-//! Linking the crate registers both, so it exports nothing.
+//! Linking the crate registers them, so it exports nothing.
 #![forbid(unsafe_code)]
 
-mod config;
+mod arcee;
 mod cpu;
-mod layer_norm;
-mod model;
+mod squared_relu;
+mod stablelm;

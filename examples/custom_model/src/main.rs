@@ -1,4 +1,4 @@
-//! Every opsel command, with this crate's architecture and op.
+//! Every opsel command, with this crate's architectures and op.
 
 use custom_model as _;
 

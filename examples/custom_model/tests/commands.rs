@@ -1,4 +1,4 @@
-//! The example's binary has every command for its own model and op. Expected values are `transformers`' goldens.
+//! The example's binary has every command for its own models and op. Expected values are `transformers`' goldens.
 
 use std::process::Command;
 
@@ -12,45 +12,43 @@ fn opsel(arguments: &str) -> (i32, Value) {
     (output.status.code().unwrap(), serde_json::from_slice(&output.stdout).unwrap())
 }
 
-fn layer_norm(report: &Value, provider: &str, count: &str) -> Value {
-    let mut rows = report["stats"]["ops"].as_array().unwrap().iter();
-    rows.find(|row| row["op"] == "LayerNorm" && row["provider"] == provider).unwrap()[count].clone()
-}
-
 #[test]
 fn run_gives_the_tokens_of_transformers_with_the_provider_or_by_fallback() {
-    let goldens: Value = serde_json::from_str(include_str!("../goldens/goldens.json")).unwrap();
+    let goldens: Value = serde_json::from_str(include_str!("../goldens-arcee/goldens.json")).unwrap();
     let golden = &goldens["prompts"][0];
     let ids = golden["prompt_ids"].to_string();
-    let run = format!("run tiny-stablelm --max-tokens 16 --ignore-eos --prompt-ids {}", ids.trim_matches(['[', ']']));
+    let run = format!("run tiny-arcee --max-tokens 16 --ignore-eos --prompt-ids {}", ids.trim_matches(['[', ']']));
     for (flag, provider, count) in
         [("--strict", "row-by-row", "selections"), ("--disable=row-by-row", "host", "fallbacks")]
     {
         let (exit, report) = opsel(&format!("{run} {flag}"));
         assert_eq!((exit, &report["outputs"][0]["token_ids"]), (0, &golden["token_ids"]));
-        assert_eq!(layer_norm(&report, provider, count), 16 * 3);
+        let mut rows = report["stats"]["ops"].as_array().unwrap().iter();
+        assert_eq!(rows.find(|row| row["op"] == "SquaredRelu" && row["provider"] == provider).unwrap()[count], 16 * 2);
     }
 }
 
 #[test]
-fn the_gate_passes_with_a_backend_proof_on_either_rope_path() {
-    for rope in ["cache", "direct"] {
-        let (exit, report) = opsel(&format!("gate tiny-stablelm --goldens goldens --rope {rope}"));
-        assert_eq!(exit, 0, "{report}");
-        assert_eq!((&report["verdict"], &report["oracle"]), (&"pass".into(), &"transformers".into()));
-        assert_eq!(report["proof"]["holds"], true);
-        assert_eq!(layer_norm(&report, "row-by-row", "selections"), 16 * 16 * 3);
+fn both_models_pass_the_gate_with_a_backend_proof_on_either_rope_path() {
+    for model in ["tiny-stablelm --goldens goldens", "tiny-arcee --goldens goldens-arcee"] {
+        for rope in ["cache", "direct"] {
+            let (exit, report) = opsel(&format!("gate {model} --rope {rope}"));
+            assert_eq!(exit, 0, "{report}");
+            assert_eq!((&report["verdict"], &report["oracle"]), (&"pass".into(), &"transformers".into()));
+            assert_eq!(report["proof"]["holds"], true);
+        }
+        assert_eq!(opsel(&format!("diff {model}")).0, 0);
     }
 }
 
 #[test]
 fn the_proof_fails_without_the_provider() {
-    let (exit, report) = opsel("gate tiny-stablelm --goldens goldens --disable row-by-row");
+    let (exit, report) = opsel("gate tiny-arcee --goldens goldens-arcee --disable row-by-row");
     assert_eq!((exit, &report["proof"]["holds"]), (1, &false.into()));
 }
 
 #[test]
 fn the_provider_conforms_to_the_reference() {
-    let (exit, report) = opsel("conform --op LayerNorm");
-    assert_eq!((exit, &report["passed"], &report["failed"]), (0, &5.into(), &0.into()));
+    let (exit, report) = opsel("conform --op SquaredRelu");
+    assert_eq!((exit, &report["passed"], &report["failed"]), (0, &3.into(), &0.into()));
 }
