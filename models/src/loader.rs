@@ -78,7 +78,16 @@ impl<'a> Loader<'a> {
 
     /// The matrix of `module` on the host, dense or quantised as it is stored.
     pub fn stored_matrix(&self, module: &str, shape: Shape) -> Result<Stored> {
-        let host = self.checkpoint.weights().matrix(module, shape, &mut self.read.borrow_mut())?;
+        self.stack(module, None, shape)
+    }
+
+    /// The same for a module whose tensors stack `count` matrices, such as experts. They come one below the other.
+    pub fn stored_matrices(&self, module: &str, count: usize, shape: Shape) -> Result<Stored> {
+        self.stack(module, Some(count), shape)
+    }
+
+    fn stack(&self, module: &str, count: Option<usize>, shape: Shape) -> Result<Stored> {
+        let host = self.checkpoint.weights().matrix(module, count, shape, &mut self.read.borrow_mut())?;
         Ok(Stored { host, names: vec![format!("{module}.weight")], dry: self.dry })
     }
 

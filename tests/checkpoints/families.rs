@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+use half::bf16;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -123,6 +124,30 @@ fn experts_may_be_stacked_in_two_tensors() {
     };
     let form = renamed(Form::of("mixtral"), |name| name.replace("block_sparse_moe", "mlp"));
     assert_gives(&form.edit_tensors(stack), "mixtral");
+}
+
+#[test]
+fn experts_may_be_stacked_and_quantised_as_mlx_does() {
+    // Each value is a level of 8 bits within its group of 32, so the log-probs hardly move.
+    let quantise = |values: Vec<f32>, [experts, rows, cols]: [usize; 3]| {
+        let scale = |group: &[f32]| bf16::from_f32(group.iter().fold(0.0, |top, x| x.abs().max(top)) / 126.0).to_f32();
+        let levels = values.chunks(32).flat_map(|group| group.iter().map(|x| (x / scale(group) + 128.5) as u8));
+        let of_groups = |factor: f32| {
+            Tensor::new("BF16", &[experts, rows, cols / 32], values.chunks(32).map(|group| factor * scale(group)))
+        };
+        let codes = Tensor { dtype: "U32".to_owned(), shape: vec![experts, rows, cols / 4], bytes: levels.collect() };
+        [("weight", codes), ("scales", of_groups(1.0)), ("biases", of_groups(-128.0))]
+    };
+    let form = Form::of("qwen3-moe").edit_tensors(|tensors| {
+        for (name, shape) in [("gate_proj", [8, 32, 64]), ("up_proj", [8, 32, 64]), ("down_proj", [8, 64, 32])] {
+            let take = |expert| tensors.remove(&format!("model.layers.1.mlp.experts.{expert}.{name}.weight")).unwrap();
+            let values = (0..8).map(take).flat_map(|tensor| tensor.values()).collect();
+            let parts = quantise(values, shape);
+            tensors
+                .extend(parts.map(|(part, tensor)| (format!("model.layers.1.mlp.switch_mlp.{name}.{part}"), tensor)));
+        }
+    });
+    assert_gives(&form.set(json!({"quantization": {"bits": 8, "group_size": 32}})), "qwen3-moe");
 }
 
 #[test]

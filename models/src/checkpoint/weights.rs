@@ -40,13 +40,15 @@ impl Weights {
         &self.tensors
     }
 
-    /// The matrix of `module`, which is quantised when it has scales or a type of ggml's.
-    pub fn matrix(&self, module: &str, shape: Shape, read: &mut Read) -> Result<HostWeight> {
+    /// The matrix of `module`, which is quantised when it has scales or a type of ggml's. With a `stack` it is that many
+    /// matrices, one below the other.
+    pub fn matrix(&self, module: &str, stack: Option<usize>, shape: Shape, read: &mut Read) -> Result<HostWeight> {
         let [weight, scales, biases] = ["weight", "scales", "biases"].map(|part| format!("{module}.{part}"));
         let (rows, cols) = (shape.rows(), shape.cols());
+        let dims = |cols: usize| Vec::from_iter(stack.into_iter().chain([rows, cols]));
         let element = self.tensors.get(&weight).map(|stored| stored.element);
         if let Some(Element::Ggml(kind)) = element {
-            let stored = self.stored(&weight, &[rows, cols], "", read)?;
+            let stored = self.stored(&weight, &dims(cols), "", read)?;
             let blocks = GgmlWeight::new(kind, shape, stored.bytes.clone())?;
             return stored
                 .interleaved_heads
@@ -58,7 +60,7 @@ impl Weights {
             if element == Some(Element::Plain(Dtype::U32)) {
                 return Err(self.error(&scales, format!("is missing, though {weight} holds packed U32 codes")));
             }
-            return self.floats(&weight, &[rows, cols], "", read).map(HostWeight::Dense);
+            return self.floats(&weight, &dims(cols), "", read).map(HostWeight::Dense);
         }
 
         let packing = self.quantization.as_ref().and_then(|quantization| quantization.packing(module));
@@ -69,8 +71,8 @@ impl Weights {
             return Err(self.error(&weight, format!("has {cols} inputs, no multiple of `group_size` {group_size}")));
         }
         let reason = format!(" for `quantization` with bits {bits} and group_size {group_size}");
-        let codes = self.tensor(&weight, &[rows, cols * bits / 32], &reason, read)?;
-        let groups = [rows, cols / group_size];
+        let codes = self.tensor(&weight, &dims(cols * bits / 32), &reason, read)?;
+        let groups = dims(cols / group_size);
         let (scales, biases) =
             (self.floats(&scales, &groups, &reason, read)?, self.floats(&biases, &groups, &reason, read)?);
         let affine =

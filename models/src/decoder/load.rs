@@ -170,30 +170,27 @@ impl Scope<'_> {
 
     fn mixture(&self, layout: &Experts, inner: usize, experts: usize, chosen: usize) -> Result<Mixture> {
         let (loader, hidden) = (self.loader, self.decoder.hidden_size);
-        // `transformers` holds all experts in two tensors, under one name for every family, and can save them so.
-        let stacked = ["gate_up_proj", "down_proj"].map(|name| self.module(&format!("mlp.experts.{name}")));
-        let is_stacked = loader.has_tensor(&stacked[0]);
-        let module = self.module(if is_stacked { "mlp" } else { layout.module });
-        let router = loader.linear(&self.name("router"), &format!("{module}.gate"), hidden, experts)?;
-        let expert = |index: usize| -> Result<[Stored; 3]> {
-            if is_stacked {
-                let ups = loader.stored(&stacked[0], &[experts, 2 * inner, hidden])?;
-                let up = |part: usize| ups.rows((2 * index + part) * inner..(2 * index + part + 1) * inner);
-                let downs = loader.stored(&stacked[1], &[experts, hidden, inner])?;
-                return Ok([up(0)?, up(1)?, downs.rows(index * hidden..(index + 1) * hidden)?]);
-            }
-            let read = |part: usize, shape| {
-                loader.stored_matrix(&format!("{module}.experts.{index}.{}", layout.projections[part]), shape)
+        // `transformers` can save all experts in two tensors, under one name for every family, and MLX saves three.
+        let [gate_up, down] = ["gate_up_proj", "down_proj"].map(|name| self.module(&format!("mlp.experts.{name}")));
+        let module = self.module(if loader.has_tensor(&gate_up) { "mlp" } else { layout.module });
+        let of_mlx = ["gate_proj", "up_proj", "down_proj"].map(|name| format!("{module}.switch_mlp.{name}"));
+        let projection = |part: usize| -> Result<Vec<Weight>> {
+            let shape = if part == 2 { Shape::new(hidden, inner) } else { Shape::new(inner, hidden) };
+            // A stack, the row where the first expert starts in it, and the rows from each to the next.
+            let stack = match (loader.has_tensor(&gate_up), loader.has_tensor(&format!("{}.weight", of_mlx[0]))) {
+                (true, _) if part == 2 => Some((loader.stored(&down, &[experts, hidden, inner])?, 0, hidden)),
+                (true, _) => Some((loader.stored(&gate_up, &[experts, 2 * inner, hidden])?, part * inner, 2 * inner)),
+                (_, true) => Some((loader.stored_matrices(&of_mlx[part], experts, shape)?, 0, shape.rows())),
+                _ => None,
             };
-            let (up, down) = (Shape::new(inner, hidden), Shape::new(hidden, inner));
-            Ok([read(0, up)?, read(1, up)?, read(2, down)?])
+            let expert = |index: usize| match &stack {
+                Some((stack, first, step)) => stack.rows(first + index * step..first + index * step + shape.rows()),
+                None => loader.stored_matrix(&format!("{module}.experts.{index}.{}", layout.projections[part]), shape),
+            };
+            (0..experts).map(|index| loader.weight(&expert(index)?, WeightRole::Matmul)).collect()
         };
-        let mut weights: [Vec<Weight>; 3] = Default::default();
-        for index in 0..experts {
-            for (weights, stored) in weights.iter_mut().zip(expert(index)?) {
-                weights.push(loader.weight(&stored, WeightRole::Matmul)?);
-            }
-        }
+        let router = loader.linear(&self.name("router"), &format!("{module}.gate"), hidden, experts)?;
+        let weights = [projection(0)?, projection(1)?, projection(2)?];
         Mixture::new(loader, self.sites.trim_end_matches('.'), router, weights, chosen, layout.normalise)
     }
 
