@@ -31,10 +31,8 @@ def report(folder: Path) -> str:
     prompts = oracle.gate_prompts(folder, config["vocab_size"])
     truths = [oracle.greedy(exact, prompt, top=5) for prompt in prompts]
 
-    bugs = {
-        "epsilon x 10": {"rms_norm_eps": config["rms_norm_eps"] * 10},
-        "theta x 2": {"rope_theta": config["rope_theta"] * 2},
-    }
+    factors = {"epsilon x 10": ("rms_norm_eps", 10), "theta x 2": ("rope_theta", 2)}
+    bugs = {bug: {key: config[key] * by} for bug, (key, by) in factors.items() if key in config}
     if config.get("sliding_window"):
         bugs["window + 1"] = {"sliding_window": config["sliding_window"] + 1}
     models = {"bf16": checkpoint.build_model(config, weights, torch.bfloat16)}
