@@ -50,7 +50,7 @@ fn each_setting_matches_transformers_on_both_rope_paths() {
 }
 
 #[test]
-fn keys_that_hold_a_familys_defaults_may_be_left_out() {
+fn keys_that_hold_a_familys_defaults_may_be_left_out_or_null() {
     for (family, keys) in [
         ("qwen2", "architectures layer_types rms_norm_eps rope_parameters sliding_window use_sliding_window"),
         ("gemma3", "architectures hidden_activation rms_norm_eps tie_word_embeddings"),
@@ -62,6 +62,7 @@ fn keys_that_hold_a_familys_defaults_may_be_left_out() {
         ("qwen3-moe", "architectures decoder_sparse_step norm_topk_prob rms_norm_eps use_sliding_window"),
     ] {
         assert_gives(&keys.split(' ').fold(Form::of(family), Form::unset), family);
+        assert_gives(&Form::of(family).set(keys.split(' ').map(|key| (key, Value::Null)).collect()), family);
     }
 }
 
@@ -187,6 +188,7 @@ fn a_setting_that_a_family_lacks_is_refused_by_name() {
     let everywhere = [
         ("is_causal", json!(false)),
         ("rope_traditional", json!(true)),
+        ("attention_chunk_size", json!(8)),
         ("final_logit_softcapping", json!(30)),
         ("per_layer_config", json!({"1": {"head_dim": 16}})),
         ("layer_types", json!(["full_attention", "linear_attention"])),
@@ -200,6 +202,7 @@ fn a_setting_that_a_family_lacks_is_refused_by_name() {
         ("gemma3", "hidden_activation", json!("relu")),
         ("gemma3", "rope_scaling", json!({"rope_type": "linear", "factor": 2})),
         ("gemma3", "rope_parameters", json!({"rope_theta": 10})),
+        ("gemma3", "sliding_window", Value::Null),
         ("gpt2", "add_cross_attention", json!(true)),
         ("gpt2", "scale_attn_by_inverse_layer_idx", json!(true)),
         ("gpt2", "activation_function", json!("silu")),
@@ -209,6 +212,7 @@ fn a_setting_that_a_family_lacks_is_refused_by_name() {
         ("gpt-neox", "hidden_act", json!("relu")),
         ("llama", "layer_types", json!(["full_attention", "sliding_attention"])),
         ("llama", "query_pre_attn_scalar", json!(256)),
+        ("llama", "sliding_window", json!(8)),
         ("mistral", "attention_bias", json!(true)),
         ("mistral", "sliding_window_pattern", json!(2)),
         ("mixtral", "hidden_act", json!("gelu")),

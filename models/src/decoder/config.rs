@@ -7,9 +7,10 @@ use super::{Family, Positions, Up, Windows};
 use crate::{Config, RopeConfig};
 
 /// Settings that change the model, and that no family of this decoder has.
-const UNIMPLEMENTED: [&str; 11] = [
+const UNIMPLEMENTED: [&str; 12] = [
     "add_cross_attention",
     "alibi",
+    "attention_chunk_size",
     "attn_logit_softcapping",
     "clip_qkv",
     "final_logit_softcapping",
@@ -140,6 +141,7 @@ fn windows(config: &Config, rule: Windows, layers: usize) -> Result<Vec<Option<u
         Windows::Never if config.value(KEY).is_some() => {
             return Err(config.error(KEY, "is set, but this architecture has no window; MistralForCausalLM has one"));
         }
+        Windows::AllButEvery(2..) => Some(config.length(KEY)?.ok_or_else(|| config.missing(KEY))?),
         _ => config.length(KEY)?,
     };
     let Some(types) = config.get::<Vec<String>>("layer_types")? else {

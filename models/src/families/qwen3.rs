@@ -10,8 +10,7 @@ register_architecture!("Qwen3ForCausalLM", "qwen3", dense);
 register_architecture!("Qwen3MoeForCausalLM", "qwen3_moe", mixture);
 
 fn dense(config: &Config) -> Result<Decoder> {
-    let stated = config.optional_size("head_dim")?.is_some();
-    decoder(&config.without(if stated { &[] } else { &["head_dim"] }).with_defaults(&[("head_dim", 128)]), None)
+    decoder(&config.with_defaults(&[("head_dim", 128)]), None)
 }
 
 fn mixture(config: &Config) -> Result<Decoder> {

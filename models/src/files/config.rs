@@ -12,6 +12,8 @@ use crate::architecture::MAX_LAYERS;
 
 /// No real dimension comes near this, and the product of two of them cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
+/// Here `null` is a value in every family: as many KV heads as heads, and no window.
+const NULLABLE: [&str; 2] = ["num_key_value_heads", "sliding_window"];
 
 /// The fields of a `config.json`, or of one object inside it.
 ///
@@ -137,10 +139,12 @@ impl Config {
         }
     }
 
-    /// A copy with a value for each of these fields that is absent. One that is `null` stays so.
+    /// A copy with a value for each of these fields that is absent or `null`. A `null` stays in `num_key_value_heads`
+    /// and `sliding_window`, where it has a meaning.
     pub fn with_defaults<V: Clone + Into<Value>>(&self, defaults: &[(&str, V)]) -> Self {
         let mut config = self.clone();
-        for (key, value) in defaults.iter().filter(|(key, _)| !self.has(key)) {
+        let is_set = |key: &str| self.value(key).is_some() || self.has(key) && NULLABLE.contains(&key);
+        for (key, value) in defaults.iter().filter(|(key, _)| !is_set(key)) {
             config.fields.insert((*key).to_owned(), value.clone().into());
             config.labels.insert((*key).to_owned(), format!("`{}{key}` is absent, and its default", self.prefix));
         }
@@ -157,7 +161,9 @@ impl Config {
     /// A copy in which the first name of each pair reads the field that has the second. Errors give the second.
     pub fn with_aliases(&self, aliases: &[(&str, &str)]) -> Self {
         let mut config = self.clone();
-        for &(alias, key) in aliases.iter().filter(|(alias, key)| self.has(key) || !self.has(alias)) {
+        for &(alias, key) in
+            aliases.iter().filter(|(alias, key)| self.value(key).is_some() || self.value(alias).is_none())
+        {
             config.fields.extend(self.fields.get(key).map(|value| (alias.to_owned(), value.clone())));
             config.labels.insert(alias.to_owned(), self.label(key));
         }
