@@ -11,7 +11,7 @@ use super::{DeviceFlags, Exit, Failure, Output, embedded};
 
 #[derive(Args)]
 pub(super) struct DiffArgs {
-    /// A folder, a GGUF file, or a Hugging Face id [default: the embedded tiny Mistral]
+    /// A folder, a GGUF file, a Hugging Face id, or embedded:tiny-odd [default: the embedded tiny Mistral]
     model: Option<PathBuf>,
     /// The text to continue; repeat it for a batch [default: the start of the gate's long prompt]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]

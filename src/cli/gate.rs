@@ -13,7 +13,7 @@ use super::{DeviceFlags, Exit, Failure, Output, embedded, output};
 
 #[derive(Args)]
 pub(super) struct GateArgs {
-    /// A folder, a GGUF file, or a Hugging Face id [default: the embedded tiny Mistral, with its goldens]
+    /// A folder, a GGUF file, a Hugging Face id, or embedded:tiny-odd [default: the embedded tiny Mistral, with its goldens]
     model: Option<PathBuf>,
     /// The folder of the oracle's goldens; without it the oracle is the reference device
     #[arg(long, value_name = "DIR")]
@@ -56,10 +56,9 @@ impl GateArgs {
         opsel_ops::registry::device(flags.device_name())?;
         // A bootstrap may come before the goldens do.
         let folder = self.goldens.as_deref().filter(|folder| !self.bootstrap || folder.join(Goldens::FILE).exists());
-        let goldens = match (folder, &self.model) {
-            (Some(folder), _) => Some(Goldens::open(folder)?),
-            (None, None) => Some(embedded::goldens()?),
-            (None, Some(_)) => None,
+        let goldens = match folder {
+            Some(folder) => Some(Goldens::open(folder)?),
+            None => embedded::goldens(self.model.as_deref())?,
         };
         let checkpoint = embedded::or_open(self.model.as_deref())?;
         flags.with_context(|context| self.record.around(context, || Ok(work(context, &checkpoint, goldens.as_ref())?)))

@@ -37,11 +37,12 @@ pub(super) fn run(args: &MatrixArgs, flags: &DeviceFlags, out: &mut Output) -> R
         return Err(Failure::input("`matrix` takes no --rope: each model in matrix/lanes.json has its own"));
     }
     if args.init {
-        Matrix::init(&args.root, device, &flags.options_for(device), embedded::NAME)?;
+        Matrix::init(&args.root, device, &flags.options_for(device), embedded::FIXTURES[0].name)?;
         let text = || format!("wrote matrix/lanes.json\nnext: {}\n", flags.command("matrix"));
         return out.result(&json!({ "initialised": true }), text).map(|()| Exit::Done);
     }
-    let matrix = Matrix::open(&args.root)?.embed(embedded::NAME, &embedded::FILES, embedded::GOLDENS);
+    let fixtures = embedded::FIXTURES.iter();
+    let matrix = fixtures.fold(Matrix::open(&args.root)?, |matrix, it| matrix.embed(it.name, it.files, it.goldens));
     let report = args.run_lanes(&matrix, flags)?;
     let mut wrote = String::new();
     if args.render {

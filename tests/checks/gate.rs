@@ -12,6 +12,13 @@ fn with_no_model_it_gates_the_embedded_mistral() {
 }
 
 #[test]
+fn the_model_of_odd_sizes_is_embedded_too() {
+    opsel("gate embedded:tiny-odd").exits(0).says("LlamaForCausalLM").says("oracle: transformers");
+    opsel("diff embedded:tiny-odd").exits(0);
+    opsel("gate embedded:tiny").exits(2).says("embedded:tiny-mistral and embedded:tiny-odd");
+}
+
+#[test]
 fn every_fixture_passes_on_both_rope_paths() {
     for name in ["mistral", "mistral-no-window", "mistral-4bit", "llama", "qwen3"] {
         for (rope, used, unused) in [("cache", "RopeFromCache", "RopeNeox"), ("direct", "RopeNeox", "RopeFromCache")] {
