@@ -1,5 +1,6 @@
 //! The ops of `opsel_ops::extended`, written apart from their references, with their planted faults.
 
+use opsel_models::{Engine, EngineOptions, Request};
 use opsel_ops::extended::*;
 use opsel_ops::*;
 
@@ -125,3 +126,16 @@ provide!(MixExperts -> HostTensor, |call, args| {
     }
     call.device().store(Shape::new(args.ids.rows(), features), out)
 });
+
+#[test]
+fn a_device_that_cannot_keep_keys_in_f32_says_so() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    tracing::subscriber::set_global_default(tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish())
+        .unwrap();
+    for (bf16, dtype) in [(false, DType::F32), (true, DType::BF16)] {
+        let (bench, work) = (crate::Bench::honest(bf16, "tiny-gpt-neox"), [Request::new(vec![1], 1)]);
+        Engine::load(&bench.context(), &bench.checkpoint(), &EngineOptions::default(), &work).unwrap();
+        let warning = format!("asks for keys and values in f32, but device `rig` keeps them in {dtype}");
+        assert_eq!(std::fs::read_to_string(log.path()).unwrap().contains(&warning), bf16);
+    }
+}
