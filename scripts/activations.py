@@ -17,6 +17,8 @@ ROWS = 8
 COLUMNS = 16
 # Values are stored as whole multiples of this share of their row's scale.
 UNIT = 1e-4
+# The features that share a scale when activations are rounded to 8 bits.
+GROUP = 32
 
 
 @dataclass
@@ -58,13 +60,23 @@ def find_layers(model: Any) -> list[str]:
     return []
 
 
+def round_to_8_bits(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    """Rounds a projection's input as `Matmul` may beside a quantised weight."""
+    if inputs[0].shape[-1] % GROUP:
+        return inputs[0]
+    groups = inputs[0].unflatten(-1, (-1, GROUP))
+    step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((groups / step).round() * step).flatten(-2)
+
+
 @torch.inference_mode()
 def trace(
-    model: Any, prompt: list[int], kv: torch.dtype, outputs: torch.dtype
+    model: Any, prompt: list[int], kv: torch.dtype, outputs: torch.dtype, packed: bool = False
 ) -> dict[Place, Sample]:
     """Samples the layers and the modules that own weights, in the order that they finish.
 
-    Keys and values are rounded to `kv`, and those modules' results to `outputs`.
+    Keys and values are rounded to `kv`, and those modules' results to `outputs`. With `packed`,
+    the input of each projection is rounded to 8 bits.
     """
     layers = find_layers(model)
     samples: dict[Place, Sample] = {}
@@ -92,6 +104,8 @@ def trace(
         for name, module in model.named_modules()
         if name in layers or list(module.parameters(recurse=False))
     ]
+    linears = (it for it in model.modules() if packed and isinstance(it, torch.nn.Linear))
+    hooks += [linear.register_forward_pre_hook(round_to_8_bits) for linear in linears]
     logits = model(torch.tensor([prompt]), cache=cache, use_cache=True).logits
     for hook in hooks:
         hook.remove()
@@ -99,24 +113,22 @@ def trace(
     return samples
 
 
-def stored_names(model: Any, stored: Iterable[tuple[str, torch.Tensor]]) -> dict[int, str]:
-    """The checkpoint's name for each parameter, by its `id`, where it holds it as one tensor."""
+def stored_names(model: Any, stored: Iterable[tuple[str, torch.Tensor]]) -> dict[int, list[str]]:
+    """The checkpoint's names for each parameter, by its `id`. A tied one may have two."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    names: dict[int, str] = {}
+    names: dict[int, list[str]] = {}
     renamed = []
     for name, tensor in stored:
         spellings = (name, f"{model.base_model_prefix}.{name}")
         same = [parameters[spelling] for spelling in spellings if spelling in parameters]
         if same:
-            names.setdefault(id(same[0]), name)
+            names.setdefault(id(same[0]), []).append(name)
         else:
             renamed.append((name, tensor))
     # `transformers` renames some tensors as it loads them, such as Mixtral's router.
-    for parameter in (p for p in model.parameters() if id(p) not in names):
-        for name, tensor in renamed:
-            if tensor.shape == parameter.shape and torch.equal(tensor.float(), parameter):
-                names[id(parameter)] = name
-                break
+    for parameter in [p for p in model.parameters() if id(p) not in names]:
+        alike = ((name, tensor) for name, tensor in renamed if tensor.shape == parameter.shape)
+        names[id(parameter)] = [name for name, it in alike if torch.equal(it.float(), parameter)]
     return names
 
 
@@ -127,12 +139,12 @@ def noise(exact: Sample, rounded: Sample) -> float:
 
 
 def record(
-    model: Any, prompt: list[int], stored: Iterable[tuple[str, torch.Tensor]]
+    model: Any, prompt: list[int], stored: Iterable[tuple[str, torch.Tensor]], packed: bool
 ) -> dict[str, Any]:
-    """The content of activations.json, but for its provenance."""
+    """The content of activations.json, but for its provenance. `packed` weights add noise."""
     exact = trace(model, prompt, torch.float32, torch.float32)
     full = trace(model, prompt, torch.float16, torch.float32)
-    reduced = trace(model, prompt, torch.bfloat16, torch.bfloat16)
+    reduced = trace(model, prompt, torch.bfloat16, torch.bfloat16, packed)
     rows = sorted({max((index + 1) * len(prompt) // ROWS - 1, 0) for index in range(ROWS)})
 
     samples: list[dict[str, Any]] = []
@@ -163,7 +175,7 @@ def record(
     def describe(name: str) -> dict[str, Any]:
         around = (i for i, layer in enumerate(layers) if f"{name}.".startswith(f"{layer}."))
         parameters = model.get_submodule(name).parameters(recurse=False)
-        tensors = [names[id(parameter)] for parameter in parameters if id(parameter) in names]
+        tensors = [tensor for parameter in parameters for tensor in names.get(id(parameter), [])]
         return {"name": name, "layer": next(around, None), "tensors": tensors} | sides[name]
 
     return {

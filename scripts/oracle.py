@@ -78,7 +78,8 @@ def write_activations(
     model: Any, folder: Path, provenance: dict[str, Any], prompts: list[list[int]], out: Path
 ) -> None:
     stored = checkpoint.stored_values(folder)
-    content = activations.record(model, max(prompts, key=len), stored)
+    packed = folder.is_file() or "quantization" in provenance["config"]
+    content = activations.record(model, max(prompts, key=len), stored, packed)
     header = {"version": activations.FORMAT_VERSION, "provenance": provenance}
     checkpoint.write_compact_json(out / "activations.json", header | content)
     print(f"wrote {out / 'activations.json'}")
