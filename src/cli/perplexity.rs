@@ -10,7 +10,7 @@ use opsel_ops::{Context, DeviceInfo, ErrorKind, Platform, Precision, Stats};
 use serde::Serialize;
 
 use super::record::RecordFlags;
-use super::{DeviceFlags, Exit, Failure, Output};
+use super::{DeviceFlags, Exit, Failure, Output, text_file};
 
 /// Bounds the default window, since attention's time grows with its square.
 const DEFAULT_CONTEXT: usize = 4096;
@@ -67,8 +67,7 @@ struct Scored {
 
 pub(super) fn run(args: &PerplexityArgs, flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure> {
     opsel_ops::registry::device(flags.device_name())?;
-    // Line ends are the editor's choice, and no part of the text.
-    let text = std::fs::read_to_string(&args.file).map_err(Failure::input)?.replace("\r\n", "\n");
+    let text = text_file::read("--file", &args.file)?;
     let checkpoint = Checkpoint::open(&args.model)?;
     let windows = args.windows(&checkpoint, &text)?;
     let fitting = (LOGITS_PER_PASS / checkpoint.vocab_size()).clamp(1, EngineOptions::DEFAULT_PREFILL_CHUNK);
@@ -92,7 +91,7 @@ impl PerplexityArgs {
         }
         let tokenizer = checkpoint.tokenizer()?.ok_or_else(|| Failure::input("the model has no tokenizer.json"))?;
         let ids = tokenizer.encode(text)?;
-        if text.is_empty() || ids.len() < 2 {
+        if ids.len() < 2 {
             let file = self.file.display();
             return Err(Failure::input(format!("{file}: has nothing to score; it needs at least two tokens")));
         }

@@ -6,6 +6,7 @@ mod goldens;
 mod known;
 mod lanes;
 mod matrix;
+mod model_author;
 mod npu;
 mod reports;
 mod repository;

@@ -42,6 +42,13 @@ fn both_models_pass_the_gate_with_a_backend_proof_on_either_rope_path() {
 }
 
 #[test]
+fn each_module_agrees_with_transformers() {
+    let (exit, report) = opsel("diff tiny-stablelm --goldens goldens");
+    assert_eq!((exit, &report["first_wrong"]), (0, &Value::Null), "{report}");
+    assert!(report["modules"].as_array().unwrap().iter().any(|module| module["op"] == "LayerNorm"));
+}
+
+#[test]
 fn the_proof_fails_without_the_provider() {
     let (exit, report) = opsel("gate tiny-arcee --goldens goldens-arcee --disable row-by-row");
     assert_eq!((exit, &report["proof"]["holds"]), (1, &false.into()));

@@ -15,10 +15,13 @@ pub use self::report::{ComparedModule, ModuleDiffReport, Side};
 use crate::Verdict;
 use crate::verdict::require_real_numbers;
 
+/// A mistake this large does not fade below the limits within its own layer.
+const FAR_OFF: f32 = 0.25;
+
 /// Runs the oracle's prompt, and compares what goes into and comes out of each module with the oracle's samples.
 ///
 /// [`diff`](crate::diff()) checks a device, and shares the model's wiring. This checks the wiring, on any device whose
-/// providers are right. It takes the context's observer hook.
+/// providers are right.
 pub fn diff_modules(
     context: &Context,
     checkpoint: &Checkpoint,
@@ -29,8 +32,8 @@ pub fn diff_modules(
     activations.check_source(checkpoint)?;
     let nodes = pass::record(context, checkpoint, activations, options)?;
     let compared = pairing::compare(activations, checkpoint, &nodes, context.precision());
-    let stands = |(index, _): &(usize, &Comparison)| !is_made_good(&compared[*index..]);
-    let modules: Vec<_> = compared.iter().enumerate().filter(stands).map(|(_, it)| it.module.clone()).collect();
+    let folded = folded_samples(&compared);
+    let modules: Vec<_> = compared.into_iter().filter(|it| !folded.contains(&it.sample)).map(|it| it.module).collect();
     let first_wrong = modules.iter().find(|module| module.differs()).cloned();
     Ok(ModuleDiffReport {
         verdict: Verdict::of(modules.len(), usize::from(first_wrong.is_some())),
@@ -46,12 +49,14 @@ pub fn diff_modules(
     })
 }
 
-/// Whether the first of `from` differs only because the model computes the same thing another way: its weight was
-/// rebuilt, and the next value that both must have agrees.
-fn is_made_good(from: &[Comparison]) -> bool {
-    let [first, later @ ..] = from else { return false };
-    let mut firm = later.iter().filter(|it| !it.is_provisional && it.module.side == Side::Input);
-    let is_new = |it: &&Comparison| it.sample > first.sample;
-    let next = firm.find(is_new).or(later.last());
-    first.is_provisional && first.module.differs() && next.is_some_and(|next| !next.module.differs())
+/// The samples that differ only because the model folded a factor into a weight that it rebuilt: they are far off,
+/// and yet all that must be the same in the rest of their layer agrees.
+fn folded_samples(compared: &[Comparison]) -> Vec<usize> {
+    let is_folded = |&(index, first): &(usize, &Comparison)| {
+        let rest = compared[index..].iter().filter(|it| it.module.layer == first.module.layer);
+        let mut firm = rest.filter(|it| !it.is_rebuilt && it.sample != first.sample).peekable();
+        let is_far_off = first.is_rebuilt && first.module.error > FAR_OFF;
+        is_far_off && firm.peek().is_some() && firm.all(|it| !it.module.differs())
+    };
+    compared.iter().enumerate().filter(is_folded).map(|(_, it)| it.sample).collect()
 }

@@ -13,7 +13,7 @@ use super::Activations;
 use super::activations::{Module, Sample};
 use super::distance::{UNBOUNDED, Values};
 use super::pass::Node;
-use super::report::{ComparedModule, Side};
+use super::report::{ComparedModule, LOGITS, Side};
 
 /// A module's output lies at most this many calls after one of its own. A mixture of experts has the longest way.
 const REACH: usize = 5;
@@ -21,9 +21,8 @@ const REACH: usize = 5;
 /// One side of a module, compared.
 pub(super) struct Comparison {
     pub(super) module: ComparedModule,
-    /// It is the output of a rebuilt weight, into which the model may have folded a factor that the oracle applies
-    /// elsewhere. What follows decides whether a difference is one.
-    pub(super) is_provisional: bool,
+    /// It is the output of a weight that the model rebuilt, and so may have changed on purpose.
+    pub(super) is_rebuilt: bool,
     /// The sample's index.
     pub(super) sample: usize,
 }
@@ -71,7 +70,7 @@ pub(super) fn compare(
     for module in &activations.modules {
         if module.is_layer() { pairing.layer(module) } else { pairing.module(module) }
     }
-    let logits = Module { name: "logits".into(), layer: None, tensors: Vec::new(), input: None, output: None };
+    let logits = Module { name: LOGITS.into(), layer: None, tensors: Vec::new(), input: None, output: None };
     let last = nodes.last().map_or(&[][..], |argmax| &argmax.inputs);
     let nearest = pairing.nearest(&activations.sample(activations.logits, precision), last.iter().copied());
     pairing.push(&logits, Side::Output, activations.logits, last.first().copied(), nearest);
@@ -112,7 +111,7 @@ impl<'a> Pairing<'a> {
             calls.retain(|&call| own.is_none_or(|own| self.nodes[call].inputs == self.nodes[own].inputs));
             let whole = calls.iter().find(|&&call| nearest.as_ref().is_some_and(|it| it.node == call));
             let call = whole.or(calls.first()).copied();
-            self.push(module, Side::Output, index, call, nearest).is_provisional = is_rebuilt;
+            self.push(module, Side::Output, index, call, nearest).is_rebuilt = is_rebuilt;
         }
         self.paired.extend(calls.into_iter().map(|call| (call, module.layer)));
     }
@@ -178,7 +177,7 @@ impl<'a> Pairing<'a> {
             hint,
         };
         self.agreeing.extend(nearest.filter(|_| !compared.differs()).map(|it| it.node));
-        self.compared.push(Comparison { module: compared, is_provisional: false, sample: index });
+        self.compared.push(Comparison { module: compared, is_rebuilt: false, sample: index });
         let last = self.compared.len() - 1;
         &mut self.compared[last]
     }

@@ -19,7 +19,7 @@ pub(super) struct Node {
     /// The calls whose results it read.
     pub(super) inputs: Vec<usize>,
     pub(super) weights: Vec<HostWeight>,
-    /// The sampled rows of its result, or none unless that has floats for each token.
+    /// The sampled rows of those of its results that have floats for each token, side by side.
     pub(super) rows: Vec<Vec<f32>>,
 }
 
@@ -44,22 +44,21 @@ impl Observer for Recorder {
     fn observe(&self, call: &CallEvent<'_>) -> Result<()> {
         let (nodes, producers) = (&mut *self.nodes.borrow_mut(), &mut *self.producers.borrow_mut());
         let operands = call.operands()?;
-        let inputs = operands.tensors().filter_map(|tensor| producers.get(&tensor).copied()).collect();
-        let mut rows = Vec::new();
-        if let Some((tensor, result)) = call.result()? {
-            producers.insert(tensor, nodes.len());
-            if result.dtype().is_float() && result.shape().rows() == self.tokens {
-                let (values, width) = (result.floats(), result.shape().cols());
-                rows.extend(self.rows.iter().map(|row| values[row * width..][..width].to_vec()));
-            }
+        let inputs = operands.tensors.iter().filter_map(|it| producers.get(&TensorId::of(it)).copied()).collect();
+        let mut rows: Vec<Vec<f32>> = Vec::new();
+        producers.extend(call.output_ids().map(|tensor| (tensor, nodes.len())));
+        for result in call.outputs()?.iter().filter(|it| it.dtype().is_float() && it.shape().rows() == self.tokens) {
+            let (values, width) = (result.floats(), result.shape().cols());
+            rows.resize(self.rows.len(), Vec::new());
+            rows.iter_mut().zip(&self.rows).for_each(|(kept, row)| kept.extend(&values[row * width..][..width]));
         }
         let (op, provider, site, arguments) = (call.op(), call.provider(), call.site().to_owned(), call.arguments());
-        nodes.push(Node { op, provider, site, arguments, inputs, weights: operands.weights().to_vec(), rows });
+        nodes.push(Node { op, provider, site, arguments, inputs, weights: operands.weights, rows });
         Ok(())
     }
 }
 
-/// Runs the oracle's prompt in one pass with logits for every token. The last call is the engine's own argmax.
+/// Runs the oracle's prompt in one unfused pass with logits for every token. The last call is the engine's own argmax.
 pub(super) fn record(
     context: &Context,
     checkpoint: &Checkpoint,
@@ -68,10 +67,10 @@ pub(super) fn record(
 ) -> Result<Vec<Node>> {
     let prompt = &activations.prompt_ids;
     let options = options.clone().prefill_chunk(prompt.len());
-    let mut engine = Engine::load(context, checkpoint, &options, &[Request::new(prompt.clone(), 1)])?;
+    let work = [Request::new(prompt.clone(), 1)];
+    let mut engine = context.without_fusion(|| Engine::load(context, checkpoint, &options, &work))?;
     let (tokens, rows) = (prompt.len(), activations.rows.clone());
     let recorder = Rc::new(Recorder { tokens, rows, nodes: RefCell::default(), producers: RefCell::default() });
-    context.observe(vec![recorder.clone()])?;
-    engine.prompt_logprobs(prompt)?;
+    context.observing(vec![recorder.clone()], || engine.prompt_logprobs(prompt))?;
     Ok(recorder.nodes.take())
 }

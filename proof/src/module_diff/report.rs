@@ -8,6 +8,9 @@ use serde::Serialize;
 use super::distance::UNBOUNDED;
 use crate::Verdict;
 
+/// Stands for a module's name where the model's own result is compared.
+pub(super) const LOGITS: &str = "logits";
+
 /// Which of a module's activations was compared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -53,7 +56,11 @@ impl ComparedModule {
     }
 
     fn place(&self) -> String {
-        format!("the {} of {}", if self.side == Side::Input { "input" } else { "output" }, self.module)
+        match (self.module.as_str(), self.side) {
+            (LOGITS, _) => "the logits".into(),
+            (module, Side::Input) => format!("the input of {module}"),
+            (module, Side::Output) => format!("the output of {module}"),
+        }
     }
 
     fn shown_error(&self) -> String {
