@@ -15,3 +15,9 @@ pub use opsel_cpu as cpu;
 pub use opsel_models as models;
 pub use opsel_ops as ops;
 pub use opsel_proof as proof;
+
+/// Runs the examples of these pages as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/library.md")]
+struct Pages;
