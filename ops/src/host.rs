@@ -57,8 +57,11 @@ impl<'a> Host<'a> {
 
     /// One block of a cache.
     pub fn read_kv(&mut self, cache: &KvCache, block: usize) -> Result<KvBlock> {
-        match &self.access {
-            Access::Check(shadow) => return Ok(shadow.read(cache, block)),
+        match &mut self.access {
+            Access::Check(shadow) => {
+                shadow.adopt(self.context, cache, block)?;
+                return Ok(shadow.read(cache, block));
+            }
             Access::Fallback => self.context.count_to_host(block_bytes(cache)),
             Access::Resident => {}
         }

@@ -6,13 +6,18 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use crate::conformance::{Deviation, Expected, ShadowKv};
-use crate::inspect::Operands;
+use crate::inspect::{Operands, Rehearser};
 use crate::{Context, Error, HostTensor, Op, Result, Tensor};
 
 /// Sees each call of a context just after it ran. See [`Context::observe`].
 pub trait Observer {
     /// Looks at one call. An error ends the call, and so the run.
     fn observe(&self, call: &CallEvent<'_>) -> Result<()>;
+
+    #[doc(hidden)]
+    fn rehearser(&self) -> Option<&dyn Rehearser> {
+        None
+    }
 }
 
 /// Is told what the device is doing, so that a crash or a hang can be placed. Unlike an observer it changes nothing.

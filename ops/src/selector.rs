@@ -77,7 +77,7 @@ pub struct Site<O: Op> {
     pub(crate) counts: Rc<SiteCounts>,
 }
 
-type Declines = Vec<(&'static str, Decline)>;
+pub(crate) type Declines = Vec<(&'static str, Decline)>;
 
 impl<O: Op> Site<O> {
     pub(crate) fn new(context: &Context, name: String) -> Result<Self> {
@@ -112,7 +112,7 @@ impl<O: Op> Site<O> {
         &self,
         args: &O::Args<'_>,
         spec: &Spec<O>,
-        otherwise: impl FnOnce(&Declines) -> Result<O::Output>,
+        otherwise: impl Fn(&Declines) -> Result<O::Output>,
     ) -> Result<O::Output> {
         match self.context.0.watch.is_on.get() {
             false => self.select(args, spec, &mut "", otherwise),
@@ -125,9 +125,10 @@ impl<O: Op> Site<O> {
         &self,
         args: &O::Args<'_>,
         spec: &Spec<O>,
-        otherwise: impl FnOnce(&Declines) -> Result<O::Output>,
+        otherwise: impl Fn(&Declines) -> Result<O::Output>,
     ) -> Result<O::Output> {
         let (context, op, site) = (&self.context, self.op, self.name.as_str());
+        self.rehearse(args, spec, &otherwise)?;
         let (start, mut provider) = (Instant::now(), HOST_PROVIDER);
         let select = || self.select(args, spec, &mut provider, otherwise);
         let output = context.doing(Some(format_args!("{op} at {site}, step {}", context.steps())), select)?;

@@ -15,6 +15,7 @@ mod module_diff;
 mod ops;
 mod output;
 mod perplexity;
+mod profile;
 mod record;
 mod run;
 mod summary;
@@ -51,6 +52,8 @@ enum Command {
     Perplexity(perplexity::PerplexityArgs),
     /// Time prefill and decoding
     Bench(bench::BenchArgs),
+    /// Show where a step's time goes, by op, provider and shape
+    Profile(profile::ProfileArgs),
     /// Hold a model's tokens and log-probs to an oracle's, and prove that the device did the work
     Gate(gate::GateArgs),
     /// Check every available provider of a device against the reference
@@ -87,6 +90,7 @@ fn dispatch(cli: &Cli, out: &mut Output) -> Result<Exit, Failure> {
         Command::Run(args) => run::run(args, &cli.flags, out),
         Command::Perplexity(args) => perplexity::run(args, &cli.flags, out),
         Command::Bench(args) => bench::run(args, &cli.flags, out),
+        Command::Profile(args) => profile::run(args, &cli.flags, out),
         Command::Conform(args) => conform::run(args, &cli.flags, out),
         Command::Gate(args) => gate::run(args, &cli.flags, out),
         Command::Diff(args) => diff::run(args, &cli.flags, out),

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::{DType, KvBlock, KvCache};
+use crate::{Context, DType, KvBlock, KvCache, Result};
 
 /// What each cache should hold, written by the references alone. A check that read the device's cache instead would
 /// take a bad write for the truth.
@@ -12,16 +12,25 @@ use crate::{DType, KvBlock, KvCache};
 pub struct ShadowKv {
     blocks: HashMap<(u64, usize), KvBlock>,
     /// The writes of the call being checked.
-    pub(super) journal: Vec<Write>,
+    pub(crate) journal: Vec<Write>,
+    /// Takes each block from the device when it is first read, for a check that has not seen the earlier writes.
+    pub(crate) starts_as_device: bool,
 }
 
-pub(super) struct Write {
-    pub(super) cache: KvCache,
-    pub(super) block: usize,
-    pub(super) before: Option<KvBlock>,
+pub(crate) struct Write {
+    pub(crate) cache: KvCache,
+    pub(crate) block: usize,
+    pub(crate) before: Option<KvBlock>,
 }
 
 impl ShadowKv {
+    pub(crate) fn adopt(&mut self, context: &Context, cache: &KvCache, block: usize) -> Result<()> {
+        if self.starts_as_device && self.get(cache, block).is_none() {
+            self.blocks.insert((cache.0.id, block), context.read_kv_uncounted(cache, block)?);
+        }
+        Ok(())
+    }
+
     pub(super) fn get(&self, cache: &KvCache, block: usize) -> Option<&KvBlock> {
         self.blocks.get(&(cache.0.id, block))
     }

@@ -1,0 +1,209 @@
+//! Sorts a step's calls into kinds, and checks and times each kind in every way that the device can run it.
+
+use std::cell::{Cell, RefCell};
+use std::time::{Duration, Instant};
+
+use opsel_ops::conformance::Deviation;
+use opsel_ops::inspect::{Operands, PARTS, Rehearsal, Rehearser};
+use opsel_ops::{CallEvent, Context, HostWeight, Observer, Result, Tensor};
+
+use super::clock::{self, Issue, Repeated, median};
+
+/// The samples of a call in its place in a step that count, and the most that are taken.
+const FEWEST_SAMPLES: usize = 3;
+const MOST_SAMPLES: usize = 9;
+/// Steps are sampled until there are enough samples, or for this long.
+const SAMPLING: Duration = Duration::from_secs(3);
+/// A call this slow has long since pushed its own first bytes out of the caches.
+const SLOW_CALL: f64 = 5e-3;
+
+/// The calls of a step that have one op and the same arguments.
+pub(super) struct Kind {
+    pub(super) op: &'static str,
+    pub(super) arguments: String,
+    pub(super) shape: String,
+    /// Those of its calls. It has none if it only runs inside a fused op.
+    pub(super) sites: Vec<String>,
+    pub(super) part_of: Option<&'static str>,
+    pub(super) bytes: u64,
+    pub(super) flops: u64,
+    pub(super) weight: Option<HostWeight>,
+    /// In the selector's order, so the first is the one that runs.
+    pub(super) ways: Vec<Timed>,
+    /// The providers that do not take it, with their reasons.
+    pub(super) refusals: Vec<(&'static str, String)>,
+}
+
+pub(super) struct Timed {
+    pub(super) name: &'static str,
+    pub(super) deviation: Deviation,
+    pub(super) repeated: Repeated,
+    /// The seconds of single calls, each with a wait, where the step has them.
+    in_place: Vec<f64>,
+}
+
+impl Kind {
+    /// Whether every way has been timed in its place in a step. Only then do those times count, for any of them.
+    pub(super) fn is_in_place(&self) -> bool {
+        self.ways.iter().all(|way| way.in_place.len() >= FEWEST_SAMPLES)
+    }
+
+    /// A repeated call hides the wait, but finds its weights in the caches. A call in place is the other way round. So
+    /// this is the time when repeated, plus what a single call in place takes over a single repeated one.
+    pub(super) fn seconds(&self, way: &Timed) -> f64 {
+        let cold = self.is_in_place().then(|| median(&way.in_place) - way.repeated.alone);
+        way.repeated.batched + cold.unwrap_or(0.0).max(0.0)
+    }
+
+    fn is_sampled(&self) -> bool {
+        !self.sites.is_empty() && self.ways[0].repeated.batched < SLOW_CALL
+    }
+}
+
+/// The first step that it sees is surveyed. In later ones, which must make the same calls, it samples.
+pub(super) struct Profiler {
+    context: Context,
+    kinds: RefCell<Vec<Kind>>,
+    /// The kind of each call of a step.
+    order: RefCell<Vec<usize>>,
+    /// The place in that order, once the survey is over.
+    next: Cell<Option<usize>>,
+    /// The fused op whose parts are being surveyed.
+    inside: Cell<Option<&'static str>>,
+}
+
+impl Profiler {
+    pub(super) fn new(context: &Context) -> Self {
+        let (kinds, order, next, inside) = Default::default();
+        Self { context: context.clone(), kinds, order, next, inside }
+    }
+
+    /// Takes steps, which this must be observing, until it has seen enough or `step` says that there are no more.
+    pub(super) fn watch(&self, mut step: impl FnMut() -> Result<bool>) -> Result<Vec<Kind>> {
+        let (mut has_more, start) = (step()?, Instant::now());
+        let is_short = || self.kinds.borrow().iter().any(|kind| kind.is_sampled() && !kind.is_in_place());
+        while has_more && is_short() && start.elapsed() < SAMPLING {
+            self.next.set(Some(0));
+            has_more = step()?;
+        }
+        Ok(self.kinds.take())
+    }
+
+    fn survey(&self, call: &Rehearsal<'_>) -> Result<()> {
+        let arguments = call.arguments();
+        let known = self.kinds.borrow().iter().position(|kind| kind.op == call.op() && kind.arguments == arguments);
+        let index = match known {
+            Some(index) => index,
+            None => {
+                let kind = self.context.observing(Vec::new(), || self.measure(call, arguments))?;
+                self.kinds.borrow_mut().push(kind);
+                self.kinds.borrow().len() - 1
+            }
+        };
+        if self.inside.get().is_some() {
+            return Ok(());
+        }
+        self.order.borrow_mut().push(index);
+        let mut kinds = self.kinds.borrow_mut();
+        kinds[index].sites.push(call.site().to_owned());
+        kinds[index].part_of = None;
+        drop(kinds);
+        if let (None, Some(parts)) = (known, call.ways().iter().position(|way| way.name == PARTS)) {
+            self.inside.set(Some(call.op()));
+            call.run(parts)?;
+            self.inside.set(None);
+        }
+        Ok(())
+    }
+
+    fn measure(&self, call: &Rehearsal<'_>, arguments: String) -> Result<Kind> {
+        let (answer, operands) = (call.answer()?, call.operands()?);
+        let issues: Vec<_> = takers(call).map(|way| move || call.run(way)).collect();
+        let issues: Vec<Issue<'_>> = issues.iter().map(|issue| issue as _).collect();
+        let mut outputs = Vec::new();
+        let mut check = |issue: &Issue<'_>, calls| {
+            call.undo(&answer)?;
+            outputs = clock::batch(&self.context, calls, *issue)?.1;
+            call.compare(&answer, &outputs)
+        };
+        // The first call may compile a kernel or pack a weight. A later one may reuse what an earlier left behind.
+        let first = issues.iter().map(|issue| check(issue, 1)).collect::<Result<Vec<_>>>()?;
+        let times = clock::repeat(&self.context, &issues)?;
+        let mut ways = Vec::new();
+        for (((way, issue), first), repeated) in takers(call).zip(&issues).zip(first).zip(times) {
+            let later = check(issue, if repeated.batched < SLOW_CALL { 2 } else { 1 })?;
+            let deviation = if later.is_worse_than(&first) { later } else { first };
+            ways.push(Timed { name: call.ways()[way].name, deviation, repeated, in_place: Vec::new() });
+        }
+        let refusals = call.ways().iter().filter_map(|way| Some((way.name, way.refusal.as_ref()?.to_string())));
+        Ok(Kind {
+            op: call.op(),
+            arguments,
+            shape: shape(&operands),
+            sites: Vec::new(),
+            part_of: self.inside.get(),
+            bytes: bytes(&operands, &outputs),
+            flops: operands.flops,
+            weight: operands.weights.first().cloned(),
+            ways,
+            refusals: refusals.collect(),
+        })
+    }
+
+    /// Times the way with the fewest samples. Only one can meet the weights cold.
+    fn sample(&self, call: &Rehearsal<'_>, place: usize) -> Result<()> {
+        self.next.set(Some(place + 1));
+        let (order, mut kinds) = (self.order.borrow(), self.kinds.borrow_mut());
+        let kind = order.get(place).map(|&index| &mut kinds[index]);
+        let Some(kind) = kind.filter(|kind| kind.op == call.op() && kind.is_sampled()) else { return Ok(()) };
+        let timed = kind.ways.iter_mut().min_by_key(|way| way.in_place.len());
+        if let Some(timed) = timed.filter(|timed| timed.in_place.len() < MOST_SAMPLES)
+            && let Some(way) = takers(call).find(|&way| call.ways()[way].name == timed.name)
+        {
+            let once = || clock::batch(&self.context, 1, &|| call.run(way));
+            timed.in_place.push(self.context.observing(Vec::new(), once)?.0);
+        }
+        Ok(())
+    }
+}
+
+impl Observer for Profiler {
+    /// A lazy device would otherwise do this call in the time of the next.
+    fn observe(&self, call: &CallEvent<'_>) -> Result<()> {
+        call.wait()
+    }
+
+    fn rehearser(&self) -> Option<&dyn Rehearser> {
+        Some(self)
+    }
+}
+
+impl Rehearser for Profiler {
+    fn rehearse(&self, call: &Rehearsal<'_>) -> Result<()> {
+        self.next.get().map_or_else(|| self.survey(call), |place| self.sample(call, place))
+    }
+}
+
+fn takers(call: &Rehearsal<'_>) -> impl Iterator<Item = usize> {
+    (0..call.ways().len()).filter(|&way| call.ways()[way].refusal.is_none())
+}
+
+/// Such as `[1, 576] 2×bf16[1536, 576]`.
+fn shape(operands: &Operands) -> String {
+    let tensors = operands.tensors.iter().map(|tensor| tensor.shape().to_string());
+    let all: Vec<_> = tensors.chain(operands.weights.iter().map(|weight| format!("{weight:?}"))).collect();
+    let run = |same: &[String]| if same.len() > 1 { format!("{}×{}", same.len(), same[0]) } else { same[0].clone() };
+    all.chunk_by(String::eq).map(run).collect::<Vec<_>>().join(" ").replace(", ", ",")
+}
+
+/// The least that a call must move. Of a table, whether tensor or weight, that is a row for each of the output's.
+fn bytes(operands: &Operands, outputs: &[Tensor]) -> u64 {
+    let rows = outputs.first().map_or(usize::MAX, Tensor::rows);
+    let part = |bytes: u64, of: usize| bytes / of as u64 * of.min(rows) as u64;
+    let tensors = operands.tensors.iter().chain(outputs).map(|tensor| part(tensor.size_in_bytes(), tensor.rows()));
+    let weights = operands.weights.iter().map(|weight| match operands.tensors.is_empty() {
+        true => part(weight.size_in_bytes(), weight.shape().rows()),
+        false => weight.size_in_bytes(),
+    });
+    tensors.chain(weights).sum::<u64>() + operands.kv_bytes
+}
