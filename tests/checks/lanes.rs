@@ -86,6 +86,7 @@ fn other_cases_or_another_build_of_the_ops_make_their_cells_stale_where_the_lane
     repository.edit(EVIDENCE, |evidence| evidence["ops"]["Add"]["case_ids_sha256"] = json!("of fewer cases"));
     repository.shows("| Add | ⌛ stale |");
     repository.shows("| Matmul | no provider |");
+    repository.shows("| Projections | decomposed |");
     repository.edit(EVIDENCE, |evidence| evidence["ops_sha256"] = json!("of looser tolerances"));
     repository.shows("| Matmul | ⌛ stale |");
     repository.matrix("--check").exits(3).says("this program has no device `npu`").says("0 problems");

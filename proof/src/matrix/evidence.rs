@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use opsel_ops::{Context, DeviceInfo, Precision, Result};
+use opsel_ops::{Context, DeviceInfo, Precision, Result, registry};
 use serde::{Deserialize, Serialize};
 
 use super::inputs::case_ids_sha256;
@@ -139,7 +139,8 @@ impl Evidence {
     pub(super) fn write(&self, path: &Path) -> Result<()> {
         let json = serde_json::to_string_pretty(self).map_err(|error| error_in(path, error))?;
         // A case takes one line, so that a diff shows which ones changed.
-        let json = json.replace("\n          ", " ").replace("\n        }", " }").replace("\n        ]", " ]");
+        let deep = ["\n            ", "\n          "].iter().fold(json, |json, indent| json.replace(indent, " "));
+        let json = deep.replace("\n        }", " }");
         write_whole(path, (json + "\n").as_bytes())
     }
 
@@ -187,6 +188,9 @@ impl OpResult {
         }
         for (op, case) in &report.not_run {
             ops.entry((*op).to_owned()).or_default().cases_not_run.push(case.clone());
+        }
+        for op in registry::ops().into_iter().filter(|op| op.is_fused()) {
+            ops.entry(op.name().to_owned()).or_default().fused = true;
         }
         ops.iter_mut().for_each(|(name, op)| op.case_ids_sha256 = case_ids_sha256(name));
         ops

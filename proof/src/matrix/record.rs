@@ -24,7 +24,9 @@ impl Matrix {
     pub fn record(&self, options: &ContextOptions, only: &[String]) -> Result<MatrixReport> {
         let (lane, blank) = self.identify(options)?;
         if options.disables_any() {
-            return Err(Error::input("evidence is about every provider, so none can be disabled while it is recorded"));
+            return Err(Error::input(
+                "evidence is about every provider, so none can be disabled while it is recorded, and nor can fusion or replay",
+            ));
         }
         let all = self.plan.parts_of(lane);
         if let Some(unknown) = only.iter().find(|part| !all.contains(&part.as_str())) {
