@@ -7,7 +7,7 @@
 pub mod cli;
 
 #[cfg(feature = "metal")]
-use opsel_metal as _;
+pub use opsel_metal as metal;
 #[cfg(feature = "tenstorrent")]
 use opsel_tenstorrent as _;
 

@@ -17,12 +17,13 @@ use crate::weight::{Weight, Weights};
 /// back this often, and after each chunk in the middle of a prompt.
 const STEPS_BETWEEN_TRIMS: u64 = 256;
 
-/// `metal` with `GPU`, and otherwise `mlx-cpu`.
-pub(crate) struct Mlx<const GPU: bool> {
-    pub stream: Stream,
-    /// The type of activations, dense weights, scales and caches: MLX's kernels take one type for all inputs.
-    pub dtype: DType,
-    pub counters: Counters,
+/// The device `metal` with `GPU`, and otherwise `mlx-cpu`. A tensor is a two-dimensional [`Array`] of ids, or of floats
+/// in the type [`Device::activation_dtype`].
+pub struct Mlx<const GPU: bool> {
+    pub(crate) stream: Stream,
+    /// The type of activations, dense weights and scales: MLX's kernels take one type for all inputs.
+    pub(crate) dtype: DType,
+    pub(crate) counters: Counters,
     info: DeviceInfo,
     weights: Weights,
     /// The caches with writes that have not been evaluated.
@@ -45,8 +46,13 @@ register_device!(Mlx<true>);
 register_device!(Mlx<false>);
 
 impl<const GPU: bool> Mlx<GPU> {
+    /// The stream that providers add their operations to.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
     /// Has the end of the step evaluate `cache`, which no output may depend on.
-    pub fn note_write(&self, cache: &Rc<Cache>) {
+    pub(crate) fn note_write(&self, cache: &Rc<Cache>) {
         self.written.borrow_mut().push(cache.clone());
     }
 
@@ -107,6 +113,10 @@ impl<const GPU: bool> Device for Mlx<GPU> {
         self.dtype
     }
 
+    fn offers_f32_kv(&self) -> bool {
+        true
+    }
+
     fn upload(&self, tensor: &HostTensor) -> Result<Array> {
         let array = Array::new(tensor.bytes(), &[tensor.shape().rows(), tensor.shape().cols()], tensor.dtype())?;
         if tensor.dtype().is_float() { self.stream.astype(&array, self.dtype) } else { Ok(array) }
@@ -128,7 +138,7 @@ impl<const GPU: bool> Device for Mlx<GPU> {
     }
 
     fn new_kv(&self, layout: &KvLayout) -> Result<Rc<Cache>> {
-        Cache::new(&self.stream, *layout, self.dtype).map(Rc::new)
+        Cache::new(&self.stream, *layout).map(Rc::new)
     }
 
     fn read_kv(&self, cache: &Rc<Cache>, block: usize) -> Result<KvBlock> {

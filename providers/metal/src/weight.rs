@@ -5,33 +5,78 @@ use std::rc::{Rc, Weak};
 
 use opsel_ops::{DType, Decline, Error, HostTensor, HostWeight, Result, WeightRole};
 
+use crate::joined::Joined;
 use crate::mlx::{Affine, Array, Stream};
 
 const UNKNOWN_FORMAT: &str = "the weight is not dense, affine or ggml's";
 
-pub(crate) struct Weight {
+/// A weight in MLX's memory.
+pub struct Weight {
     /// Keeps the bytes that it was copied from, so that their address names no other weight.
-    source: HostWeight,
+    pub(crate) source: HostWeight,
     /// `None` for a format that the providers decline.
-    form: Option<Form>,
+    pub(crate) form: RefCell<Option<Form>>,
+    /// The matrix that its form is a view of, if any, and its place among the parts of that.
+    pub(crate) part_of: RefCell<Option<(Rc<Joined>, usize)>>,
 }
 
+#[derive(Clone)]
 pub(crate) enum Form {
     /// `[rows, cols]`, or `[cols]` in the role of a vector.
     Dense(Array),
     Affine(Affine),
 }
 
-impl Weight {
-    pub fn accepts(weight: &HostWeight) -> Result<(), Decline> {
-        Decline::unless(
-            matches!(weight, HostWeight::Dense(_) | HostWeight::Affine(_) | HostWeight::Ggml(_)),
-            UNKNOWN_FORMAT,
-        )
+impl Form {
+    /// Its arrays, each with a row for each of the matrix's.
+    pub fn arrays(&self) -> Vec<&Array> {
+        match self {
+            Self::Dense(array) => vec![array],
+            Self::Affine(affine) => vec![&affine.codes, &affine.scales, &affine.biases],
+        }
     }
 
-    pub fn form(&self) -> Result<&Form> {
-        self.form.as_ref().ok_or_else(|| Error::device(UNKNOWN_FORMAT))
+    /// The same format, with what `change` makes of each array and its index.
+    pub fn map(&self, change: impl Fn(usize, &Array) -> Result<Array>) -> Result<Self> {
+        Ok(match self {
+            Self::Dense(array) => Self::Dense(change(0, array)?),
+            Self::Affine(it) => {
+                let (codes, scales, biases) = (change(0, &it.codes)?, change(1, &it.scales)?, change(2, &it.biases)?);
+                Self::Affine(Affine { codes, scales, biases, ..*it })
+            }
+        })
+    }
+
+    /// `x` times its transpose.
+    pub fn apply(&self, stream: &Stream, x: &Array) -> Result<Array> {
+        match self {
+            Self::Dense(weight) => stream.matmul(x, &stream.transpose(weight)?),
+            Self::Affine(weight) => stream.quantized_matmul(x, weight),
+        }
+    }
+}
+
+impl Weight {
+    /// Its values in the device's type: `[rows, cols]`, or `[cols]` in the role of a vector. A packed one is an error.
+    pub fn dense(&self) -> Result<Array> {
+        match self.form()? {
+            Form::Dense(array) => Ok(array),
+            Form::Affine(_) => Err(Error::device("the weight is packed, expected a dense one")),
+        }
+    }
+
+    /// `x · weightᵀ`, for a dense or a packed matrix.
+    pub fn apply(&self, stream: &Stream, x: &Array) -> Result<Array> {
+        self.form()?.apply(stream, x)
+    }
+
+    pub(crate) fn accepts(weight: &HostWeight) -> Result<(), Decline> {
+        let is_known = matches!(weight, HostWeight::Dense(_) | HostWeight::Affine(_) | HostWeight::Ggml(_));
+        Decline::unless(is_known, UNKNOWN_FORMAT)
+    }
+
+    pub(crate) fn form(&self) -> Result<Form> {
+        self.form.borrow().clone().ok_or_else(|| Error::device(UNKNOWN_FORMAT))
     }
 }
 
@@ -83,7 +128,7 @@ fn copy(source: &HostWeight, is_vector: bool, stream: &Stream, dtype: DType) -> 
         _ => None,
     };
     source.release();
-    Ok(Rc::new(Weight { source: source.clone(), form }))
+    Ok(Rc::new(Weight { source: source.clone(), form: RefCell::new(form), part_of: RefCell::default() }))
 }
 
 /// Whether both read the same memory in the same way.

@@ -12,11 +12,13 @@
 
 #include <cstdio>
 #include <cstring>
+#include <numbers>
 #include <stdexcept>
 
 namespace mx = mlx::core;
 
 using Arrays = std::vector<mx::array>;
+using Kernel = std::function<Arrays(const Arrays&)>;
 
 struct mxs_array {
   mx::array value;
@@ -24,8 +26,7 @@ struct mxs_array {
 
 struct mxs_stream {
   mx::Stream value;
-  std::function<Arrays(const Arrays&)> sum_of_products;
-  std::function<Arrays(const Arrays&)> silu_and_mul;
+  Kernel scale, sum_of_products, silu_and_mul, exact_gelu, tanh_gelu;
 };
 
 namespace {
@@ -97,13 +98,22 @@ std::pair<mx::Shape, mx::Shape> corners(const mx::array& a, int axis, int start,
 
 // Compiles elementwise work on f32 into one kernel for any shape, whose result has the type of its first input.
 template <class Work>
-std::function<Arrays(const Arrays&)> fuse(mx::Stream s, Work work) {
-  std::function<Arrays(const Arrays&)> rounded = [=](const Arrays& inputs) {
+Kernel fuse(mx::Stream s, Work work) {
+  Kernel rounded = [=](const Arrays& inputs) {
     Arrays wide;
     for (const auto& input : inputs) wide.push_back(mx::astype(input, mx::float32, s));
     return Arrays{mx::astype(work(wide), inputs[0].dtype(), s)};
   };
   return mx::compile(rounded, /* shapeless */ true);
+}
+
+// `x[0] * phi(x[0])`, times `x[1]` if there is one.
+template <class Phi>
+Kernel gated(mx::Stream s, Phi phi) {
+  return fuse(s, [=](const Arrays& x) {
+    auto activated = mx::multiply(x[0], phi(x[0]), s);
+    return x.size() > 1 ? mx::multiply(activated, x[1], s) : activated;
+  });
 }
 
 }  // namespace
@@ -145,10 +155,19 @@ mxs_stream* mxs_stream_open(int gpu) noexcept {
     auto sum_of_products = [s](const Arrays& x) {
       return mx::add(mx::multiply(x[0], x[1], s), mx::multiply(x[2], x[3], s), s);
     };
-    auto silu_and_mul = [s](const Arrays& x) {
-      return mx::multiply(mx::multiply(x[0], mx::sigmoid(x[0], s), s), x[1], s);
+    auto scale = [s](const Arrays& x) { return mx::multiply(x[0], x[1], s); };
+    auto times = [s](float factor, const mx::array& x) { return mx::multiply(mx::array(factor), x, s); };
+    auto sigmoid = [s](const mx::array& x) { return mx::sigmoid(x, s); };
+    auto normal = [=](const mx::array& x) {
+      return times(0.5f, mx::add(mx::array(1.0f), mx::erf(times(std::numbers::sqrt2_v<float> / 2, x), s), s));
     };
-    return new mxs_stream{s, fuse(s, sum_of_products), fuse(s, silu_and_mul)};
+    // (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its digits where it is small.
+    auto by_tanh = [=](const mx::array& x) {
+      auto cubic = mx::add(x, times(0.044715f, mx::multiply(x, mx::square(x, s), s)), s);
+      return sigmoid(times(2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>, cubic));
+    };
+    return new mxs_stream{s, fuse(s, scale), fuse(s, sum_of_products), gated(s, sigmoid), gated(s, normal),
+                          gated(s, by_tanh)};
   });
 }
 
@@ -210,6 +229,10 @@ mxs_array* mxs_reshape(const mxs_stream* s, const mxs_array* a, const int* shape
   return new_handle([&] { return mx::reshape(a->value, mx::Shape(shape, shape + rank), s->value); });
 }
 
+mxs_array* mxs_split_rows(const mxs_stream* s, const mxs_array* a, int parts) noexcept {
+  return new_handle([&] { return mx::unflatten(a->value, 0, {parts, -1}, s->value); });
+}
+
 mxs_array* mxs_swapaxes(const mxs_stream* s, const mxs_array* a, int first, int second) noexcept {
   return new_handle([&] { return mx::swapaxes(a->value, first, second, s->value); });
 }
@@ -223,6 +246,10 @@ mxs_array* mxs_slice(const mxs_stream* s, const mxs_array* a, int axis, int star
 
 mxs_array* mxs_take(const mxs_stream* s, const mxs_array* a, int axis, const mxs_array* indices) noexcept {
   return new_handle([&] { return mx::take(a->value, indices->value, axis, s->value); });
+}
+
+mxs_array* mxs_take_in_rows(const mxs_stream* s, const mxs_array* a, const mxs_array* indices) noexcept {
+  return new_handle([&] { return mx::take_along_axis(a->value, indices->value, -1, s->value); });
 }
 
 mxs_array* mxs_concatenate(const mxs_stream* s, const mxs_array* const* arrays, int count, int axis) noexcept {
@@ -242,16 +269,56 @@ mxs_array* mxs_scatter(const mxs_stream* s, const mxs_array* a, int axis, const 
   return new_handle([&] { return mx::scatter(a->value, indices->value, updates->value, axis, s->value); });
 }
 
-mxs_array* mxs_add(const mxs_stream* s, const mxs_array* a, const mxs_array* b) noexcept {
-  return new_handle([&] { return mx::add(a->value, b->value, s->value); });
+mxs_array* mxs_apply(const mxs_stream* s, mxs_unary function, const mxs_array* a) noexcept {
+  return new_handle([&] {
+    const mx::array& x = a->value;
+    const mx::Stream on = s->value;
+    switch (function) {
+      case MXS_ABS: return mx::abs(x, on);
+      case MXS_NEGATIVE: return mx::negative(x, on);
+      case MXS_EXP: return mx::exp(x, on);
+      case MXS_LOG: return mx::log(x, on);
+      case MXS_SQRT: return mx::sqrt(x, on);
+      case MXS_SIN: return mx::sin(x, on);
+      case MXS_COS: return mx::cos(x, on);
+      case MXS_TANH: return mx::tanh(x, on);
+      case MXS_SIGMOID: return mx::sigmoid(x, on);
+      case MXS_ERF: return mx::erf(x, on);
+      case MXS_SOFTMAX: return mx::softmax(x, -1, /* precise */ true, on);
+      case MXS_ARGSORT: return mx::argsort(x, -1, on);
+    }
+    throw std::invalid_argument("unknown function");
+  });
 }
 
-mxs_array* mxs_multiply(const mxs_stream* s, const mxs_array* a, const mxs_array* b) noexcept {
-  return new_handle([&] { return mx::multiply(a->value, b->value, s->value); });
+mxs_array* mxs_combine(const mxs_stream* s, mxs_binary function, const mxs_array* a, const mxs_array* b) noexcept {
+  return new_handle([&] {
+    switch (function) {
+      case MXS_ADD: return mx::add(a->value, b->value, s->value);
+      case MXS_SUBTRACT: return mx::subtract(a->value, b->value, s->value);
+      case MXS_MULTIPLY: return mx::multiply(a->value, b->value, s->value);
+      case MXS_DIVIDE: return mx::divide(a->value, b->value, s->value);
+      case MXS_MAXIMUM: return mx::maximum(a->value, b->value, s->value);
+      case MXS_MINIMUM: return mx::minimum(a->value, b->value, s->value);
+    }
+    throw std::invalid_argument("unknown function");
+  });
 }
 
-mxs_array* mxs_negative(const mxs_stream* s, const mxs_array* a) noexcept {
-  return new_handle([&] { return mx::negative(a->value, s->value); });
+mxs_array* mxs_reduce(const mxs_stream* s, mxs_reduction function, const mxs_array* a) noexcept {
+  return new_handle([&] {
+    switch (function) {
+      case MXS_SUM: return mx::sum(a->value, -1, /* keepdims */ true, s->value);
+      case MXS_MEAN: return mx::mean(a->value, -1, /* keepdims */ true, s->value);
+      case MXS_MAX: return mx::max(a->value, -1, /* keepdims */ true, s->value);
+      case MXS_ARGMAX: return mx::argmax(a->value, -1, /* keepdims */ true, s->value);
+    }
+    throw std::invalid_argument("unknown function");
+  });
+}
+
+mxs_array* mxs_scale(const mxs_stream* s, const mxs_array* a, const mxs_array* b) noexcept {
+  return new_handle([&] { return s->scale({a->value, b->value}).at(0); });
 }
 
 mxs_array* mxs_sum_of_products(const mxs_stream* s, const mxs_array* a, const mxs_array* b, const mxs_array* c,
@@ -263,8 +330,11 @@ mxs_array* mxs_silu_and_mul(const mxs_stream* s, const mxs_array* gate, const mx
   return new_handle([&] { return s->silu_and_mul({gate->value, up->value}).at(0); });
 }
 
-mxs_array* mxs_argmax(const mxs_stream* s, const mxs_array* a) noexcept {
-  return new_handle([&] { return mx::argmax(a->value, -1, /* keepdims */ true, s->value); });
+mxs_array* mxs_gelu(const mxs_stream* s, const mxs_array* x, int by_tanh, const mxs_array* up) noexcept {
+  return new_handle([&] {
+    const Kernel& gelu = by_tanh ? s->tanh_gelu : s->exact_gelu;
+    return gelu(up ? Arrays{x->value, up->value} : Arrays{x->value}).at(0);
+  });
 }
 
 mxs_array* mxs_matmul(const mxs_stream* s, const mxs_array* a, const mxs_array* b) noexcept {
@@ -278,6 +348,27 @@ mxs_array* mxs_quantized_matmul(const mxs_stream* s, const mxs_array* x, mxs_aff
   });
 }
 
+mxs_array* mxs_gather_matmul(const mxs_stream* s, const mxs_array* x, const mxs_array* w,
+                             const mxs_array* ids) noexcept {
+  return new_handle([&] {
+    // The CPU stream has this kernel only for f32.
+    mx::Dtype dtype = s->value.device == mx::Device::cpu ? mx::float32 : x->value.dtype();
+    auto columns = mx::swapaxes(mx::astype(w->value, dtype, s->value), -1, -2, s->value);
+    auto out = mx::gather_mm(mx::astype(x->value, dtype, s->value), columns, /* lhs_indices */ std::nullopt, ids->value,
+                             /* sorted_indices */ false, s->value);
+    return mx::astype(out, x->value.dtype(), s->value);
+  });
+}
+
+mxs_array* mxs_gather_quantized_matmul(const mxs_stream* s, const mxs_array* x, mxs_affine w,
+                                       const mxs_array* ids) noexcept {
+  return new_handle([&] {
+    return mx::gather_qmm(x->value, w.codes->value, w.scales->value, w.biases->value, /* lhs_indices */ std::nullopt,
+                          ids->value, /* transpose */ true, w.group_size, w.bits, "affine",
+                          /* global_scale */ std::nullopt, /* sorted_indices */ false, s->value);
+  });
+}
+
 mxs_array* mxs_dequantize(const mxs_stream* s, mxs_affine w) noexcept {
   return new_handle([&] {
     return mx::dequantize(w.codes->value, w.scales->value, w.biases->value, w.group_size, w.bits, "affine",
@@ -287,6 +378,11 @@ mxs_array* mxs_dequantize(const mxs_stream* s, mxs_affine w) noexcept {
 
 mxs_array* mxs_rms_norm(const mxs_stream* s, const mxs_array* x, const mxs_array* weight, float epsilon) noexcept {
   return new_handle([&] { return mx::fast::rms_norm(x->value, weight->value, epsilon, s->value); });
+}
+
+mxs_array* mxs_layer_norm(const mxs_stream* s, const mxs_array* x, const mxs_array* weight, const mxs_array* bias,
+                          float epsilon) noexcept {
+  return new_handle([&] { return mx::fast::layer_norm(x->value, weight->value, bias->value, epsilon, s->value); });
 }
 
 mxs_array* mxs_cos_sin(const mxs_stream* s, int positions, const mxs_array* inverse_frequencies) noexcept {

@@ -20,6 +20,15 @@ typedef unsigned long long mxs_size;
 
 typedef enum mxs_dtype { MXS_F32, MXS_F16, MXS_BF16, MXS_U32, MXS_BOOL } mxs_dtype;
 
+// Functions of each element, but for the last two, which work along the last axis. The sort is stable.
+typedef enum mxs_unary {
+  MXS_ABS, MXS_NEGATIVE, MXS_EXP, MXS_LOG, MXS_SQRT, MXS_SIN, MXS_COS, MXS_TANH, MXS_SIGMOID, MXS_ERF, MXS_SOFTMAX,
+  MXS_ARGSORT
+} mxs_unary;
+typedef enum mxs_binary { MXS_ADD, MXS_SUBTRACT, MXS_MULTIPLY, MXS_DIVIDE, MXS_MAXIMUM, MXS_MINIMUM } mxs_binary;
+// `MXS_ARGMAX` gives the first index of the largest value.
+typedef enum mxs_reduction { MXS_SUM, MXS_MEAN, MXS_MAX, MXS_ARGMAX } mxs_reduction;
+
 // A matrix in MLX's affine quantisation.
 typedef struct mxs_affine {
   const mxs_array* codes;
@@ -66,9 +75,13 @@ int mxs_read(const mxs_stream* s, const mxs_array* a, void* out, mxs_size size) 
 mxs_array* mxs_zeros(const mxs_stream* s, const int* shape, int rank, mxs_dtype dtype) MXS_NOEXCEPT;
 mxs_array* mxs_astype(const mxs_stream* s, const mxs_array* a, mxs_dtype dtype) MXS_NOEXCEPT;
 mxs_array* mxs_reshape(const mxs_stream* s, const mxs_array* a, const int* shape, int rank) MXS_NOEXCEPT;
+// `[parts * rows, cols]` as `[parts, rows, cols]`.
+mxs_array* mxs_split_rows(const mxs_stream* s, const mxs_array* a, int parts) MXS_NOEXCEPT;
 mxs_array* mxs_swapaxes(const mxs_stream* s, const mxs_array* a, int first, int second) MXS_NOEXCEPT;
 mxs_array* mxs_slice(const mxs_stream* s, const mxs_array* a, int axis, int start, int stop) MXS_NOEXCEPT;
 mxs_array* mxs_take(const mxs_stream* s, const mxs_array* a, int axis, const mxs_array* indices) MXS_NOEXCEPT;
+// Each row of `indices` picks from its own row of `a`.
+mxs_array* mxs_take_in_rows(const mxs_stream* s, const mxs_array* a, const mxs_array* indices) MXS_NOEXCEPT;
 mxs_array* mxs_concatenate(const mxs_stream* s, const mxs_array* const* arrays, int count, int axis) MXS_NOEXCEPT;
 
 // Both give `a` with some entries of an axis replaced. They write to its buffer when, at evaluation, no other handle
@@ -78,23 +91,34 @@ mxs_array* mxs_slice_update(const mxs_stream* s, const mxs_array* a, int axis, i
 mxs_array* mxs_scatter(const mxs_stream* s, const mxs_array* a, int axis, const mxs_array* indices,
                        const mxs_array* updates) MXS_NOEXCEPT;
 
-mxs_array* mxs_add(const mxs_stream* s, const mxs_array* a, const mxs_array* b) MXS_NOEXCEPT;
-mxs_array* mxs_multiply(const mxs_stream* s, const mxs_array* a, const mxs_array* b) MXS_NOEXCEPT;
-mxs_array* mxs_negative(const mxs_stream* s, const mxs_array* a) MXS_NOEXCEPT;
+mxs_array* mxs_apply(const mxs_stream* s, mxs_unary function, const mxs_array* a) MXS_NOEXCEPT;
+mxs_array* mxs_combine(const mxs_stream* s, mxs_binary function, const mxs_array* a, const mxs_array* b) MXS_NOEXCEPT;
+// Along the last axis, which stays with a size of 1.
+mxs_array* mxs_reduce(const mxs_stream* s, mxs_reduction function, const mxs_array* a) MXS_NOEXCEPT;
+
+// `a * b`, as one kernel that works in f32 and rounds once, to the type of `a`.
+mxs_array* mxs_scale(const mxs_stream* s, const mxs_array* a, const mxs_array* b) MXS_NOEXCEPT;
 // `a * b + c * d`, as one kernel that works in f32 and rounds once, to the type of `a`.
 mxs_array* mxs_sum_of_products(const mxs_stream* s, const mxs_array* a, const mxs_array* b, const mxs_array* c,
                                const mxs_array* d) MXS_NOEXCEPT;
 // `silu(gate) * up`, as one kernel that works in f32 and rounds once, to the type of `gate`.
 mxs_array* mxs_silu_and_mul(const mxs_stream* s, const mxs_array* gate, const mxs_array* up) MXS_NOEXCEPT;
-// The first index of the largest value along the last axis, which stays with a size of 1.
-mxs_array* mxs_argmax(const mxs_stream* s, const mxs_array* a) MXS_NOEXCEPT;
+// `gelu(x)`, exact or by tanh, and times `up` unless that is null, likewise as one kernel.
+mxs_array* mxs_gelu(const mxs_stream* s, const mxs_array* x, int by_tanh, const mxs_array* up) MXS_NOEXCEPT;
 
 mxs_array* mxs_matmul(const mxs_stream* s, const mxs_array* a, const mxs_array* b) MXS_NOEXCEPT;
 // `x` times the transpose of `w`.
 mxs_array* mxs_quantized_matmul(const mxs_stream* s, const mxs_array* x, mxs_affine w) MXS_NOEXCEPT;
+// Each matrix of `x`, broadcast against `ids`, times the transpose of the matrix of the stack `w` that its id names.
+mxs_array* mxs_gather_matmul(const mxs_stream* s, const mxs_array* x, const mxs_array* w,
+                             const mxs_array* ids) MXS_NOEXCEPT;
+mxs_array* mxs_gather_quantized_matmul(const mxs_stream* s, const mxs_array* x, mxs_affine w,
+                                       const mxs_array* ids) MXS_NOEXCEPT;
 mxs_array* mxs_dequantize(const mxs_stream* s, mxs_affine w) MXS_NOEXCEPT;
 
 mxs_array* mxs_rms_norm(const mxs_stream* s, const mxs_array* x, const mxs_array* weight, float epsilon) MXS_NOEXCEPT;
+mxs_array* mxs_layer_norm(const mxs_stream* s, const mxs_array* x, const mxs_array* weight, const mxs_array* bias,
+                          float epsilon) MXS_NOEXCEPT;
 // A row for each position below `positions`: the cosines of it times `inverse_frequencies`, then the sines.
 mxs_array* mxs_cos_sin(const mxs_stream* s, int positions, const mxs_array* inverse_frequencies) MXS_NOEXCEPT;
 // Rotate-half RoPE of `[tokens, heads, 1, head_dim]`. A pair's angle is its token's position over its divisor.

@@ -3,6 +3,16 @@
 //! Every call here rests on the same facts: a handle's pointer is live until the handle drops, the shim keeps no
 //! pointer that it is given, and it lets no exception out.
 
+/// Calls a function of the shim that takes a stream and returns an array.
+macro_rules! call {
+    ($function:ident($stream:expr, $($argument:expr),*)) => {
+        // SAFETY: each pointer is borrowed from a handle, or from a vector whose length goes with it, and the result
+        // is a new handle.
+        unsafe { Array::own(sys::$function($stream.raw(), $($argument),*)) }
+    };
+}
+
+mod general;
 mod ops;
 
 use std::ffi::{CStr, c_char, c_int};
@@ -12,6 +22,7 @@ use std::rc::Rc;
 use mlx_shim_sys as sys;
 use opsel_ops::{DType, Error, Result};
 
+pub use self::general::{Binary, Reduction, Unary};
 pub(crate) use self::ops::{Affine, Mask, Selection};
 
 /// The versions of MLX that the shim was compiled with, and that is loaded.
@@ -40,7 +51,7 @@ pub(crate) fn clear_cache() -> Result<()> {
 
 /// A lazy, immutable array. A clone is the same handle.
 #[derive(Clone)]
-pub(crate) struct Array(Rc<Handle>);
+pub struct Array(Rc<Handle>);
 
 struct Handle(NonNull<sys::mxs_array>);
 
@@ -53,28 +64,28 @@ impl Drop for Handle {
 
 impl Array {
     /// A copy of row-major `bytes`.
-    pub fn new(bytes: &[u8], shape: &[usize], dtype: DType) -> Result<Self> {
+    pub(crate) fn new(bytes: &[u8], shape: &[usize], dtype: DType) -> Result<Self> {
         Self::copy(bytes, shape, raw_dtype(dtype)?)
     }
 
     /// A copy of row-major `values`.
-    pub fn of_bools(values: &[bool], shape: &[usize]) -> Result<Self> {
+    pub(crate) fn of_bools(values: &[bool], shape: &[usize]) -> Result<Self> {
         Self::copy(bytemuck::cast_slice(values), shape, sys::MXS_BOOL)
     }
 
-    /// A number that no other handle has while this one lives.
-    pub fn id(&self) -> u64 {
-        self.raw().addr() as u64
+    /// Whether both are the same handle.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.0, &other.0)
     }
 
     /// Whether its elements are `u32`.
-    pub fn holds_ids(&self) -> bool {
+    pub(crate) fn holds_ids(&self) -> bool {
         // SAFETY: the handle is live.
         unsafe { sys::mxs_array_is(self.raw(), sys::MXS_U32) != 0 }
     }
 
     /// The address of its buffer, once it has been evaluated.
-    pub fn buffer(&self) -> Option<usize> {
+    pub(crate) fn buffer(&self) -> Option<usize> {
         // SAFETY: the handle is live.
         let buffer = unsafe { sys::mxs_array_buffer(self.raw()) };
         (!buffer.is_null()).then(|| buffer.addr())
@@ -97,8 +108,8 @@ impl Array {
     }
 }
 
-/// Where operations run. Its methods add to a graph, and compute nothing unless they say so.
-pub(crate) struct Stream(NonNull<sys::mxs_stream>);
+/// Where operations run. Its methods add to the step's graph, which the device evaluates. They check shapes and types.
+pub struct Stream(NonNull<sys::mxs_stream>);
 
 impl Drop for Stream {
     fn drop(&mut self) {
@@ -108,20 +119,20 @@ impl Drop for Stream {
 }
 
 impl Stream {
-    pub fn open(gpu: bool) -> Result<Self> {
+    pub(crate) fn open(gpu: bool) -> Result<Self> {
         // SAFETY: it has no precondition.
         NonNull::new(unsafe { sys::mxs_stream_open(gpu.into()) }).map(Self).ok_or_else(last_error)
     }
 
     /// Computes `arrays`, as one graph, and waits until the stream is idle.
-    pub fn eval<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
+    pub(crate) fn eval<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
         let arrays: Vec<_> = arrays.into_iter().map(Array::raw).collect();
         // SAFETY: the handles are live, and `arrays` goes with its length.
         check(unsafe { sys::mxs_eval(self.raw(), arrays.as_ptr(), int(arrays.len())?) })
     }
 
     /// Computes `array` and copies it to `out`, which must have its size.
-    pub fn read(&self, array: &Array, out: &mut [u8]) -> Result<()> {
+    pub(crate) fn read(&self, array: &Array, out: &mut [u8]) -> Result<()> {
         // SAFETY: the handles are live, and `out` goes with its length.
         check(unsafe { sys::mxs_read(self.raw(), array.raw(), out.as_mut_ptr().cast(), out.len() as u64) })
     }

@@ -1,8 +1,7 @@
-//! The shim's operations. `shim.h` says what each does.
+//! The shim's operations that only this crate's providers use. `shim.h` says what each does.
 //!
-//! MLX does not check the values of indices. Those given to `take` and `scatter` come from a validated call.
+//! MLX does not check the values of indices. Those given here come from a validated call, or have been clamped.
 
-use std::ffi::c_int;
 use std::ops::Range;
 
 use mlx_shim_sys as sys;
@@ -11,6 +10,7 @@ use opsel_ops::{DType, Result};
 use super::{Array, Stream, int, raw_dtype, raw_shape};
 
 /// A matrix in MLX's affine quantisation.
+#[derive(Clone)]
 pub(crate) struct Affine {
     pub codes: Array,
     pub scales: Array,
@@ -36,7 +36,7 @@ pub(crate) enum Selection<T = Array> {
 }
 
 impl Selection {
-    pub fn read(&self, stream: &Stream, array: &Array, axis: c_int) -> Result<Array> {
+    pub fn read(&self, stream: &Stream, array: &Array, axis: usize) -> Result<Array> {
         match self {
             Self::Run(run) => stream.slice(array, axis, run.clone()),
             Self::Indices(indices) => stream.take(array, axis, indices),
@@ -54,105 +54,89 @@ pub(crate) enum Mask<T = Array> {
     Explicit(T),
 }
 
-/// Calls a function of the shim that takes a stream and returns an array.
-macro_rules! call {
-    ($function:ident($stream:expr, $($argument:expr),*)) => {
-        // SAFETY: each pointer is borrowed from a handle, or from a vector whose length goes with it, and the result
-        // is a new handle.
-        unsafe { Array::own(sys::$function($stream.raw(), $($argument),*)) }
-    };
-}
-
 impl Stream {
-    pub fn zeros(&self, shape: &[usize], dtype: DType) -> Result<Array> {
+    pub(crate) fn zeros(&self, shape: &[usize], dtype: DType) -> Result<Array> {
         let (shape, rank) = raw_shape(shape)?;
         call!(mxs_zeros(self, shape.as_ptr(), rank, raw_dtype(dtype)?))
     }
 
-    pub fn astype(&self, a: &Array, dtype: DType) -> Result<Array> {
-        call!(mxs_astype(self, a.raw(), raw_dtype(dtype)?))
+    pub(crate) fn split_rows(&self, a: &Array, parts: usize) -> Result<Array> {
+        call!(mxs_split_rows(self, a.raw(), int(parts)?))
     }
 
-    pub fn reshape(&self, a: &Array, shape: &[usize]) -> Result<Array> {
-        let (shape, rank) = raw_shape(shape)?;
-        call!(mxs_reshape(self, a.raw(), shape.as_ptr(), rank))
+    pub(crate) fn take(&self, a: &Array, axis: usize, indices: &Array) -> Result<Array> {
+        call!(mxs_take(self, a.raw(), int(axis)?, indices.raw()))
     }
 
-    /// Swaps the first two axes.
-    pub fn transpose(&self, a: &Array) -> Result<Array> {
-        call!(mxs_swapaxes(self, a.raw(), 0, 1))
+    pub(crate) fn take_in_rows(&self, a: &Array, indices: &Array) -> Result<Array> {
+        call!(mxs_take_in_rows(self, a.raw(), indices.raw()))
     }
 
-    pub fn slice(&self, a: &Array, axis: c_int, range: Range<usize>) -> Result<Array> {
-        call!(mxs_slice(self, a.raw(), axis, int(range.start)?, int(range.end)?))
+    pub(crate) fn slice_update(&self, a: &Array, axis: usize, start: usize, update: &Array) -> Result<Array> {
+        call!(mxs_slice_update(self, a.raw(), int(axis)?, int(start)?, update.raw()))
     }
 
-    pub fn take(&self, a: &Array, axis: c_int, indices: &Array) -> Result<Array> {
-        call!(mxs_take(self, a.raw(), axis, indices.raw()))
+    pub(crate) fn scatter(&self, a: &Array, axis: usize, indices: &Array, updates: &Array) -> Result<Array> {
+        call!(mxs_scatter(self, a.raw(), int(axis)?, indices.raw(), updates.raw()))
     }
 
-    pub fn concatenate(&self, arrays: &[Array], axis: c_int) -> Result<Array> {
-        let arrays: Vec<_> = arrays.iter().map(Array::raw).collect();
-        call!(mxs_concatenate(self, arrays.as_ptr(), int(arrays.len())?, axis))
+    pub(crate) fn scale(&self, a: &Array, factor: &Array) -> Result<Array> {
+        call!(mxs_scale(self, a.raw(), factor.raw()))
     }
 
-    pub fn slice_update(&self, a: &Array, axis: c_int, start: usize, update: &Array) -> Result<Array> {
-        call!(mxs_slice_update(self, a.raw(), axis, int(start)?, update.raw()))
-    }
-
-    pub fn scatter(&self, a: &Array, axis: c_int, indices: &Array, updates: &Array) -> Result<Array> {
-        call!(mxs_scatter(self, a.raw(), axis, indices.raw(), updates.raw()))
-    }
-
-    pub fn add(&self, a: &Array, b: &Array) -> Result<Array> {
-        call!(mxs_add(self, a.raw(), b.raw()))
-    }
-
-    pub fn multiply(&self, a: &Array, b: &Array) -> Result<Array> {
-        call!(mxs_multiply(self, a.raw(), b.raw()))
-    }
-
-    pub fn negative(&self, a: &Array) -> Result<Array> {
-        call!(mxs_negative(self, a.raw()))
-    }
-
-    pub fn sum_of_products(&self, [a, b]: [&Array; 2], [c, d]: [&Array; 2]) -> Result<Array> {
+    pub(crate) fn sum_of_products(&self, [a, b]: [&Array; 2], [c, d]: [&Array; 2]) -> Result<Array> {
         call!(mxs_sum_of_products(self, a.raw(), b.raw(), c.raw(), d.raw()))
     }
 
-    pub fn silu_and_mul(&self, gate: &Array, up: &Array) -> Result<Array> {
+    pub(crate) fn silu_and_mul(&self, gate: &Array, up: &Array) -> Result<Array> {
         call!(mxs_silu_and_mul(self, gate.raw(), up.raw()))
     }
 
-    pub fn argmax(&self, a: &Array) -> Result<Array> {
-        call!(mxs_argmax(self, a.raw()))
+    pub(crate) fn gelu(&self, x: &Array, by_tanh: bool, up: Option<&Array>) -> Result<Array> {
+        call!(mxs_gelu(self, x.raw(), by_tanh.into(), up.map_or(std::ptr::null(), Array::raw)))
     }
 
-    pub fn matmul(&self, a: &Array, b: &Array) -> Result<Array> {
-        call!(mxs_matmul(self, a.raw(), b.raw()))
+    pub(crate) fn argmax(&self, a: &Array) -> Result<Array> {
+        call!(mxs_reduce(self, sys::MXS_ARGMAX, a.raw()))
     }
 
-    pub fn quantized_matmul(&self, x: &Array, weight: &Affine) -> Result<Array> {
+    pub(crate) fn argsort(&self, a: &Array) -> Result<Array> {
+        call!(mxs_apply(self, sys::MXS_ARGSORT, a.raw()))
+    }
+
+    pub(crate) fn gather_matmul(&self, x: &Array, stack: &Array, ids: &Array) -> Result<Array> {
+        call!(mxs_gather_matmul(self, x.raw(), stack.raw(), ids.raw()))
+    }
+
+    pub(crate) fn gather_quantized_matmul(&self, x: &Array, stack: &Affine, ids: &Array) -> Result<Array> {
+        call!(mxs_gather_quantized_matmul(self, x.raw(), stack.raw()?, ids.raw()))
+    }
+
+    pub(crate) fn quantized_matmul(&self, x: &Array, weight: &Affine) -> Result<Array> {
         call!(mxs_quantized_matmul(self, x.raw(), weight.raw()?))
     }
 
-    pub fn dequantize(&self, weight: &Affine) -> Result<Array> {
+    pub(crate) fn dequantize(&self, weight: &Affine) -> Result<Array> {
         call!(mxs_dequantize(self, weight.raw()?))
     }
 
-    pub fn rms_norm(&self, x: &Array, weight: &Array, epsilon: f32) -> Result<Array> {
+    pub(crate) fn rms_norm(&self, x: &Array, weight: &Array, epsilon: f32) -> Result<Array> {
         call!(mxs_rms_norm(self, x.raw(), weight.raw(), epsilon))
     }
 
-    pub fn cos_sin(&self, positions: usize, inverse_frequencies: &Array) -> Result<Array> {
+    pub(crate) fn layer_norm(&self, x: &Array, weight: &Array, bias: &Array, epsilon: f32) -> Result<Array> {
+        call!(mxs_layer_norm(self, x.raw(), weight.raw(), bias.raw(), epsilon))
+    }
+
+    pub(crate) fn cos_sin(&self, positions: usize, inverse_frequencies: &Array) -> Result<Array> {
         call!(mxs_cos_sin(self, int(positions)?, inverse_frequencies.raw()))
     }
 
-    pub fn rope(&self, x: &Array, positions: &Array, divisors: &Array) -> Result<Array> {
+    pub(crate) fn rope(&self, x: &Array, positions: &Array, divisors: &Array) -> Result<Array> {
         call!(mxs_rope(self, x.raw(), positions.raw(), divisors.raw()))
     }
 
-    pub fn attention(&self, [q, k, v]: [&Array; 3], scale: f32, mask: &Mask) -> Result<Array> {
+    pub(crate) fn attention(&self, [q, k, v]: [&Array; 3], scale: f32, mask: &Mask) -> Result<Array> {
         let explicit = if let Mask::Explicit(mask) = mask { mask.raw() } else { std::ptr::null() };
         call!(mxs_attention(self, q.raw(), k.raw(), v.raw(), scale, matches!(mask, Mask::Causal).into(), explicit))
     }

@@ -21,11 +21,21 @@ impl<const GPU: bool> Provider<ReshapeAndCache> for OnMlx<GPU> {
     const NAME: &'static str = NAME;
 
     fn run(call: &Call<'_, Mlx<GPU>>, args: &ReshapeAndCacheArgs<'_>) -> Result<()> {
-        let (device, cache) = (call.device(), reserved(call, args.cache, args.step)?);
-        let slots = call.per_step(args.step, args.cache.group() as u64, || select(call, args.slot_mapping()))?;
-        device.note_write(&cache);
-        cache.write(&device.stream, &slots, args.step.rows(), [call.tensor(args.keys)?, call.tensor(args.values)?])
+        store(call, [call.tensor(args.keys)?, call.tensor(args.values)?], args.cache, args.step)
     }
+}
+
+/// Writes keys and values to the slots of `step`.
+pub(super) fn store<const GPU: bool>(
+    call: &Call<'_, Mlx<GPU>>,
+    rows: [&Array; 2],
+    cache: &KvCache,
+    step: &Step,
+) -> Result<()> {
+    let (device, storage) = (call.device(), reserved(call, cache, step)?);
+    let slots = call.per_step_by(step, cache.group(), || select(call, step.slot_mapping(cache.group())))?;
+    device.note_write(&storage);
+    storage.write(&device.stream, &slots, step.rows(), rows)
 }
 
 impl<const GPU: bool> Provider<PagedAttention> for OnMlx<GPU> {
@@ -35,14 +45,13 @@ impl<const GPU: bool> Provider<PagedAttention> for OnMlx<GPU> {
     fn run(call: &Call<'_, Mlx<GPU>>, args: &PagedAttentionArgs<'_>) -> Result<Array> {
         let (device, cache) = (call.device(), reserved(call, args.cache, args.step)?);
         let (stream, sequences, tokens) = (&device.stream, args.step.sequences(), args.step.rows());
-        // Positions fit 32 bits, so any longer window is none.
-        let window = args.window.and_then(|window| u32::try_from(window).ok()).unwrap_or(u32::MAX);
-        let views = call.per_step(args.step, (args.cache.group() as u64) << 32 | u64::from(window), || {
+        let views = call.per_step_by(args.step, (args.cache.group(), args.window), || {
             sequences.iter().map(|sequence| view(call, args, sequence)).collect::<Result<Vec<_>>>()
         })?;
 
-        let queries =
-            stream.reshape(call.tensor(args.queries)?, &[tokens, args.heads(), args.cache.layout().head_dim])?;
+        let layout = args.cache.layout();
+        let queries = stream.astype(call.tensor(args.queries)?, layout.dtype)?;
+        let queries = stream.reshape(&queries, &[tokens, args.heads(), layout.head_dim])?;
         let attend = |(sequence, (slots, mask)): (&Sequence, &(Selection, Mask))| {
             let counter = match slots {
                 Selection::Run(_) => &device.counters.attention_sliced,
@@ -54,7 +63,7 @@ impl<const GPU: bool> Provider<PagedAttention> for OnMlx<GPU> {
             stream.transpose(&stream.attention([&queries, &keys, &values], args.scale, mask)?)
         };
         let outputs = sequences.iter().zip(views.iter()).map(attend).collect::<Result<Vec<_>>>()?;
-        stream.reshape(&stream.concatenate(&outputs, 0)?, &[tokens, args.queries.cols()])
+        stream.reshape(&stream.astype(&stream.concatenate(&outputs, 0)?, device.dtype)?, &[tokens, args.queries.cols()])
     }
 }
 

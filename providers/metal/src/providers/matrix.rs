@@ -1,5 +1,6 @@
 //! The ops that read a dense or packed matrix.
 
+use opsel_ops::extended::{PositionEmbedding, PositionEmbeddingArgs};
 use opsel_ops::{Call, DType, Decline, Embedding, EmbeddingArgs, Matmul, MatmulArgs, Provider, Result};
 
 use super::{NAME, OnMlx, upload_ids};
@@ -16,11 +17,7 @@ impl<const GPU: bool> Provider<Matmul> for OnMlx<GPU> {
     }
 
     fn run(call: &Call<'_, Mlx<GPU>>, args: &MatmulArgs<'_>) -> Result<Array> {
-        let (stream, x) = (&call.device().stream, call.tensor(args.x)?);
-        match call.weight(args.weight)?.form()? {
-            Form::Dense(weight) => stream.matmul(x, &stream.transpose(weight)?),
-            Form::Affine(weight) => stream.quantized_matmul(x, weight),
-        }
+        call.weight(args.weight)?.apply(&call.device().stream, call.tensor(args.x)?)
     }
 }
 
@@ -33,17 +30,31 @@ impl<const GPU: bool> Provider<Embedding> for OnMlx<GPU> {
     }
 
     fn run(call: &Call<'_, Mlx<GPU>>, args: &EmbeddingArgs<'_>) -> Result<Array> {
-        let (stream, tokens) = (&call.device().stream, upload_ids(call, args.step.tokens())?);
-        let rows = |table| stream.take(table, 0, &tokens);
-        match call.weight(args.table)?.form()? {
-            Form::Dense(table) => rows(table),
-            Form::Affine(table) => {
-                // The product and the bias nearly cancel, so they are rounded only as a sum.
-                let wide_rows = |table| stream.astype(&rows(table)?, DType::F32);
-                let (codes, scales, biases) =
-                    (rows(&table.codes)?, wide_rows(&table.scales)?, wide_rows(&table.biases)?);
-                stream.astype(&stream.dequantize(&Affine { codes, scales, biases, ..*table })?, call.device().dtype)
-            }
+        look_up(call, call.weight(args.table)?, args.step.tokens())
+    }
+}
+
+impl<const GPU: bool> Provider<PositionEmbedding> for OnMlx<GPU> {
+    type Device = Mlx<GPU>;
+    const NAME: &'static str = NAME;
+
+    fn accepts(_: &Mlx<GPU>, args: &PositionEmbeddingArgs<'_>) -> Result<(), Decline> {
+        Weight::accepts(args.table.host())
+    }
+
+    fn run(call: &Call<'_, Mlx<GPU>>, args: &PositionEmbeddingArgs<'_>) -> Result<Array> {
+        look_up(call, call.weight(args.table)?, args.step.positions())
+    }
+}
+
+fn look_up<const GPU: bool>(call: &Call<'_, Mlx<GPU>>, table: &Weight, ids: &[u32]) -> Result<Array> {
+    let (stream, ids) = (&call.device().stream, upload_ids(call, ids)?);
+    match table.form()?.map(|_, array| stream.take(array, 0, &ids))? {
+        Form::Dense(rows) => Ok(rows),
+        Form::Affine(rows) => {
+            // The product and the bias nearly cancel, so they are rounded only as a sum.
+            let (scales, biases) = (stream.astype(&rows.scales, DType::F32)?, stream.astype(&rows.biases, DType::F32)?);
+            stream.astype(&stream.dequantize(&Affine { scales, biases, ..rows })?, call.device().dtype)
         }
     }
 }

@@ -1,14 +1,20 @@
 //! One provider for each op, the same on both devices. Each adds to the step's graph and computes nothing.
 
 mod attention;
+mod experts;
+mod fused;
 mod matrix;
 mod rope;
 mod rowwise;
 mod visibility;
 
+use opsel_ops::extended::{
+    ExpertMatmul, Gelu, LayerNorm, MixExperts, PositionEmbedding, RopePartial, RouteExperts, Scale,
+};
+use opsel_ops::fused::{AddNorm, GatedProjection, Projections, RotateAndCache};
 use opsel_ops::{
     Add, Call, DType, Embedding, GatherRows, GreedyArgmax, Matmul, PagedAttention, ReshapeAndCache, Result, RmsNorm,
-    RopeCosSinCache, RopeFromCache, RopeNeox, SiluAndMul, register_provider,
+    RopeCosSinCache, RopeFromCache, RopeNeox, SiluAndMul, Tensor, register_provider,
 };
 
 use crate::device::Mlx;
@@ -29,6 +35,14 @@ register_on_both!(Embedding, Matmul);
 register_on_both!(Add, GatherRows, GreedyArgmax, RmsNorm, SiluAndMul);
 register_on_both!(RopeCosSinCache, RopeFromCache, RopeNeox);
 register_on_both!(PagedAttention, ReshapeAndCache);
+register_on_both!(Gelu, LayerNorm, PositionEmbedding, RopePartial, Scale);
+register_on_both!(ExpertMatmul, MixExperts, RouteExperts);
+register_on_both!(AddNorm, GatedProjection, Projections, RotateAndCache);
+
+/// The array of `tensor`, for indexing. Another crate's provider may have made it, with any size, and MLX checks no index.
+fn sized<const GPU: bool>(call: &Call<'_, Mlx<GPU>>, tensor: &Tensor) -> Result<Array> {
+    call.device().stream.reshape(call.tensor(tensor)?, &[tensor.rows(), tensor.cols()])
+}
 
 fn upload_ids<const GPU: bool>(call: &Call<'_, Mlx<GPU>>, ids: &[u32]) -> Result<Array> {
     call.count_upload(size_of_val(ids));

@@ -1,13 +1,14 @@
 //! Rotary position embedding, by both paths.
 
+use opsel_ops::extended::{RopePartial, RopePartialArgs};
 use opsel_ops::{
     Call, Provider, Result, RopeCosSinCache, RopeCosSinCacheArgs, RopeFrequencies, RopeFromCache, RopeFromCacheArgs,
-    RopeNeox, RopeNeoxArgs,
+    RopeNeox, RopeNeoxArgs, Step, Tensor,
 };
 
-use super::{NAME, OnMlx, select, upload_floats, upload_ids};
+use super::{NAME, OnMlx, select, sized, upload_floats, upload_ids};
 use crate::device::Mlx;
-use crate::mlx::Array;
+use crate::mlx::{Array, Binary, Unary};
 
 impl<const GPU: bool> Provider<RopeCosSinCache> for OnMlx<GPU> {
     type Device = Mlx<GPU>;
@@ -17,16 +18,8 @@ impl<const GPU: bool> Provider<RopeCosSinCache> for OnMlx<GPU> {
         let (stream, frequencies) = (&call.device().stream, args.frequencies);
         let table = stream.cos_sin(args.positions, &upload_floats(call, frequencies.inverse_frequencies())?)?;
         let factor = upload_floats(call, &[frequencies.attention_factor()])?;
-        stream.astype(&stream.multiply(&table, &factor)?, call.device().dtype)
+        stream.astype(&stream.combine(Binary::Multiply, &table, &factor)?, call.device().dtype)
     }
-}
-
-/// The two columns of each pair's rotation matrix at a step's positions, each `[tokens, 1, 2, head_dim / 2]`.
-struct Rotation {
-    cos_sin: Array,
-    minus_sin_cos: Array,
-    /// Keeps the key that this is stored under from naming another table.
-    _table: Array,
 }
 
 impl<const GPU: bool> Provider<RopeFromCache> for OnMlx<GPU> {
@@ -34,22 +27,65 @@ impl<const GPU: bool> Provider<RopeFromCache> for OnMlx<GPU> {
     const NAME: &'static str = NAME;
 
     fn run(call: &Call<'_, Mlx<GPU>>, args: &RopeFromCacheArgs<'_>) -> Result<Array> {
-        let (stream, table) = (&call.device().stream, call.tensor(args.table)?);
-        let (tokens, cols, head_dim) = (args.x.rows(), args.x.cols(), args.table.cols());
-        let split = |rows: &Array, heads: usize| stream.reshape(rows, &[tokens, heads, 2, head_dim / 2]);
-        let half = |split: &Array, index: usize| stream.slice(split, 2, index..index + 1);
-
-        let rotation = call.per_step(args.step, table.id(), || {
-            let cos_sin = split(&select(call, args.step.positions())?.read(stream, table, 0)?, 1)?;
-            let minus_sin_cos = stream.concatenate(&[stream.negative(&half(&cos_sin, 1)?)?, half(&cos_sin, 0)?], 2)?;
-            Ok(Rotation { cos_sin, minus_sin_cos, _table: table.clone() })
-        })?;
-        // Each half of a head is broadcast over its column, so the halves need no copy to change places.
-        let x = split(call.tensor(args.x)?, cols / head_dim)?;
-        let (low, high) = (half(&x, 0)?, half(&x, 1)?);
-        let turned = stream.sum_of_products([&low, &rotation.cos_sin], [&high, &rotation.minus_sin_cos])?;
-        stream.reshape(&turned, &[tokens, cols])
+        rotate_by_table(call, call.tensor(args.x)?, args.x.cols(), args.table, args.step)
     }
+}
+
+impl<const GPU: bool> Provider<RopePartial> for OnMlx<GPU> {
+    type Device = Mlx<GPU>;
+    const NAME: &'static str = NAME;
+
+    fn run(call: &Call<'_, Mlx<GPU>>, args: &RopePartialArgs<'_>) -> Result<Array> {
+        let (stream, tokens, part) = (&call.device().stream, args.x.rows(), args.table.cols());
+        let heads = args.x.cols() / args.head_dim;
+        let x = stream.reshape(call.tensor(args.x)?, &[tokens, heads, args.head_dim])?;
+        let turned = rotate_by_table(call, &stream.slice(&x, 2, 0..part)?, heads * part, args.table, args.step)?;
+        let parts = [stream.reshape(&turned, &[tokens, heads, part])?, stream.slice(&x, 2, part..args.head_dim)?];
+        stream.reshape(&stream.concatenate(&parts, 2)?, &[tokens, args.x.cols()])
+    }
+}
+
+impl<const GPU: bool> Provider<RopeNeox> for OnMlx<GPU> {
+    type Device = Mlx<GPU>;
+    const NAME: &'static str = NAME;
+
+    fn run(call: &Call<'_, Mlx<GPU>>, args: &RopeNeoxArgs<'_>) -> Result<Array> {
+        rotate_by_frequencies(call, call.tensor(args.x)?, args.x.cols(), args.frequencies, args.step)
+    }
+}
+
+/// A table, as the key of what a step derives from it.
+struct Table(Array);
+
+impl PartialEq for Table {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.is(&other.0)
+    }
+}
+
+/// Turns `x`, which has `cols` features for each token, in heads as long as a row of `table`.
+pub(super) fn rotate_by_table<const GPU: bool>(
+    call: &Call<'_, Mlx<GPU>>,
+    x: &Array,
+    cols: usize,
+    table: &Tensor,
+    step: &Step,
+) -> Result<Array> {
+    let (stream, tokens, head_dim) = (&call.device().stream, step.rows(), table.cols());
+    let split = |rows: &Array, heads: usize| stream.reshape(rows, &[tokens, heads, 2, head_dim / 2]);
+    let half = |split: &Array, index: usize| stream.slice(split, 2, index..index + 1);
+
+    // The two columns of each pair's rotation matrix, each `[tokens, 1, 2, head_dim / 2]`.
+    let columns = call.per_step_by(step, Table(call.tensor(table)?.clone()), || {
+        let cos_sin = split(&select(call, step.positions())?.read(stream, &sized(call, table)?, 0)?, 1)?;
+        let minus_sin = stream.apply(Unary::Negative, &half(&cos_sin, 1)?)?;
+        let minus_sin_cos = stream.concatenate(&[minus_sin, half(&cos_sin, 0)?], 2)?;
+        Ok([cos_sin, minus_sin_cos])
+    })?;
+    // Each half of a head is broadcast over its column, so the halves need no copy to change places.
+    let x = split(x, cols / head_dim)?;
+    let turned = stream.sum_of_products([&half(&x, 0)?, &columns[0]], [&half(&x, 1)?, &columns[1]])?;
+    stream.reshape(&turned, &[tokens, cols])
 }
 
 /// What MLX's RoPE kernel takes for a step.
@@ -58,32 +94,27 @@ struct Angles {
     divisors: Array,
     /// `None` for a factor of 1.
     attention_factor: Option<Array>,
-    /// Keeps the key that this is stored under from naming other frequencies.
-    _frequencies: RopeFrequencies,
 }
 
-impl<const GPU: bool> Provider<RopeNeox> for OnMlx<GPU> {
-    type Device = Mlx<GPU>;
-    const NAME: &'static str = NAME;
-
-    fn run(call: &Call<'_, Mlx<GPU>>, args: &RopeNeoxArgs<'_>) -> Result<Array> {
-        let (stream, frequencies) = (&call.device().stream, args.frequencies);
+/// Turns `x`, which has `cols` features for each token, with angles that the kernel computes.
+pub(super) fn rotate_by_frequencies<const GPU: bool>(
+    call: &Call<'_, Mlx<GPU>>,
+    x: &Array,
+    cols: usize,
+    frequencies: &RopeFrequencies,
+    step: &Step,
+) -> Result<Array> {
+    let (stream, tokens, head_dim) = (&call.device().stream, step.rows(), frequencies.head_dim());
+    let angles = call.per_step_by(step, frequencies.clone(), || {
         let (inverse, factor) = (frequencies.inverse_frequencies(), frequencies.attention_factor());
-        let angles = call.per_step(args.step, inverse.as_ptr().addr() as u64, || {
-            Ok(Angles {
-                positions: upload_ids(call, args.step.positions())?,
-                divisors: upload_floats(call, &inverse.iter().map(|value| value.recip()).collect::<Vec<_>>())?,
-                attention_factor: (factor != 1.0).then(|| upload_floats(call, &[factor])).transpose()?,
-                _frequencies: frequencies.clone(),
-            })
-        })?;
-        // Each token is a sequence of its own to MLX, so a ragged batch is one call.
-        let (tokens, cols, head_dim) = (args.x.rows(), args.x.cols(), frequencies.head_dim());
-        let x = stream.reshape(call.tensor(args.x)?, &[tokens, cols / head_dim, 1, head_dim])?;
-        let turned = stream.reshape(&stream.rope(&x, &angles.positions, &angles.divisors)?, &[tokens, cols])?;
-        match &angles.attention_factor {
-            Some(factor) => stream.astype(&stream.multiply(&turned, factor)?, call.device().dtype),
-            None => Ok(turned),
-        }
-    }
+        Ok(Angles {
+            positions: upload_ids(call, step.positions())?,
+            divisors: upload_floats(call, &inverse.iter().map(|value| value.recip()).collect::<Vec<_>>())?,
+            attention_factor: (factor != 1.0).then(|| upload_floats(call, &[factor])).transpose()?,
+        })
+    })?;
+    // Each token is a sequence of its own to MLX, so a ragged batch is one call.
+    let x = stream.reshape(x, &[tokens, cols / head_dim, 1, head_dim])?;
+    let turned = stream.reshape(&stream.rope(&x, &angles.positions, &angles.divisors)?, &[tokens, cols])?;
+    angles.attention_factor.as_ref().map_or(Ok(turned.clone()), |factor| stream.scale(&turned, factor))
 }

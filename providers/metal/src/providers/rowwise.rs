@@ -1,21 +1,21 @@
 //! The ops that work on each row by itself.
 
+use opsel_ops::extended::{Gelu, GeluArgs, GeluForm, LayerNorm, LayerNormArgs, Scale, ScaleArgs};
 use opsel_ops::{
-    Add, AddArgs, Call, Error, GatherRows, GatherRowsArgs, GreedyArgmax, GreedyArgmaxArgs, Provider, Result, RmsNorm,
-    RmsNormArgs, SiluAndMul, SiluAndMulArgs,
+    Add, AddArgs, Call, GatherRows, GatherRowsArgs, GreedyArgmax, GreedyArgmaxArgs, Provider, Result, RmsNorm,
+    RmsNormArgs, Shape, SiluAndMul, SiluAndMulArgs, Weight,
 };
 
-use super::{NAME, OnMlx, select};
+use super::{NAME, OnMlx, select, sized, upload_floats};
 use crate::device::Mlx;
-use crate::mlx::Array;
-use crate::weight::Form;
+use crate::mlx::{Array, Binary};
 
 impl<const GPU: bool> Provider<Add> for OnMlx<GPU> {
     type Device = Mlx<GPU>;
     const NAME: &'static str = NAME;
 
     fn run(call: &Call<'_, Mlx<GPU>>, args: &AddArgs<'_>) -> Result<Array> {
-        call.device().stream.add(call.tensor(args.a)?, call.tensor(args.b)?)
+        call.device().stream.combine(Binary::Add, call.tensor(args.a)?, call.tensor(args.b)?)
     }
 }
 
@@ -33,12 +33,49 @@ impl<const GPU: bool> Provider<RmsNorm> for OnMlx<GPU> {
     const NAME: &'static str = NAME;
 
     fn run(call: &Call<'_, Mlx<GPU>>, args: &RmsNormArgs<'_>) -> Result<Array> {
-        let Form::Dense(weight) = call.weight(args.weight)?.form()? else {
-            return Err(Error::device("the norm's weight is not dense"));
-        };
-        let (stream, shape, size) = (&call.device().stream, args.x.shape(), args.weight.shape().cols());
-        let groups = stream.reshape(call.tensor(args.x)?, &[shape.elements() / size, size])?;
-        stream.reshape(&stream.rms_norm(&groups, weight, args.epsilon)?, &[shape.rows(), shape.cols()])
+        rms_norm(call, call.tensor(args.x)?, args.x.shape(), args.weight, args.epsilon)
+    }
+}
+
+/// The norm of each group of `x` that is as long as the weight.
+pub(super) fn rms_norm<const GPU: bool>(
+    call: &Call<'_, Mlx<GPU>>,
+    x: &Array,
+    shape: Shape,
+    weight: &Weight,
+    epsilon: f32,
+) -> Result<Array> {
+    let (stream, size) = (&call.device().stream, weight.shape().cols());
+    let groups = stream.reshape(x, &[shape.elements() / size, size])?;
+    stream.reshape(&stream.rms_norm(&groups, &call.weight(weight)?.dense()?, epsilon)?, &[shape.rows(), shape.cols()])
+}
+
+impl<const GPU: bool> Provider<LayerNorm> for OnMlx<GPU> {
+    type Device = Mlx<GPU>;
+    const NAME: &'static str = NAME;
+
+    fn run(call: &Call<'_, Mlx<GPU>>, args: &LayerNormArgs<'_>) -> Result<Array> {
+        let (weight, bias) = (call.weight(args.weight)?.dense()?, call.weight(args.bias)?.dense()?);
+        call.device().stream.layer_norm(call.tensor(args.x)?, &weight, &bias, args.epsilon)
+    }
+}
+
+impl<const GPU: bool> Provider<Gelu> for OnMlx<GPU> {
+    type Device = Mlx<GPU>;
+    const NAME: &'static str = NAME;
+
+    fn run(call: &Call<'_, Mlx<GPU>>, args: &GeluArgs<'_>) -> Result<Array> {
+        let up = args.up.map(|up| call.tensor(up)).transpose()?;
+        call.device().stream.gelu(call.tensor(args.x)?, args.form == GeluForm::Tanh, up)
+    }
+}
+
+impl<const GPU: bool> Provider<Scale> for OnMlx<GPU> {
+    type Device = Mlx<GPU>;
+    const NAME: &'static str = NAME;
+
+    fn run(call: &Call<'_, Mlx<GPU>>, args: &ScaleArgs<'_>) -> Result<Array> {
+        call.device().stream.scale(call.tensor(args.x)?, &upload_floats(call, &[args.factor])?)
     }
 }
 
@@ -47,7 +84,7 @@ impl<const GPU: bool> Provider<GatherRows> for OnMlx<GPU> {
     const NAME: &'static str = NAME;
 
     fn run(call: &Call<'_, Mlx<GPU>>, args: &GatherRowsArgs<'_>) -> Result<Array> {
-        select(call, args.rows)?.read(&call.device().stream, call.tensor(args.x)?, 0)
+        select(call, args.rows)?.read(&call.device().stream, &sized(call, args.x)?, 0)
     }
 }
 

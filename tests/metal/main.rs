@@ -1,5 +1,8 @@
 //! The MLX providers on whole models. `OPSEL_MLX_DEVICE=metal` runs these on the GPU instead of `mlx-cpu`.
 
+#[cfg(feature = "metal")]
+mod own_op;
+
 use std::process::{Command, Output};
 
 use serde_json::Value;
@@ -199,6 +202,37 @@ mod with_mlx {
             let found = report(&format!("{run} --device {} --device-opt dtype=f32 --disable {op}:*", device()));
             assert_eq!(found["outputs"][0]["token_ids"], expected, "{op}");
         }
+    }
+
+    #[test]
+    fn another_crates_provider_conforms_and_is_the_one_in_the_docs() {
+        let _turn = one_at_a_time();
+        let report = opsel::proof::conform(&open(), &opsel::proof::ConformOptions::default().op("SoftCap")).unwrap();
+        assert_eq!((report.passed, report.failed), (1, 0), "{report}");
+        let source = include_str!("own_op.rs");
+        assert!(include_str!("../../docs/metal.md").contains(&source[source.find("struct Capper").unwrap()..]));
+    }
+
+    #[test]
+    fn joined_weights_change_no_token_and_are_not_held_twice() {
+        for model in ["tiny-mistral", "tiny-mistral-4bit"] {
+            let run = format!(
+                "run {model} --prompt-ids 7,8 --max-tokens 20 --ignore-eos --rope direct --device-opt dtype=f32"
+            );
+            let (fused, apart) = (on_device(&run), on_device(&format!("{run} --no-fuse")));
+            assert_eq!(fused["outputs"], apart["outputs"], "{model}");
+            let calls = |run: &Value| run["stats"]["provider_calls"].as_f64().unwrap();
+            assert!(calls(&fused) < 0.7 * calls(&apart), "{model}");
+            // More than half of the weights are joined, and the largest group is a fifth of them.
+            let [fused, apart] = [fused, apart].map(|run| counter(&run, "peak_array_bytes"));
+            assert!(fused < apart + apart / 4, "{model}: {fused} bytes against {apart}");
+        }
+    }
+
+    #[test]
+    fn a_mixture_is_routed_on_the_device_in_one_evaluation_a_step() {
+        let run = on_device("run tiny-mixtral --prompt-ids 7,8,9 --max-tokens 10 --ignore-eos");
+        assert_eq!((run["stats"]["bytes_to_host"].as_u64(), counter(&run, "evaluations")), (Some(40), 10));
     }
 
     #[test]
