@@ -1,7 +1,7 @@
 //! The kernels that only bf16 weights have: for activations rounded to bf16, and for [`compact`](crate::compact) panels.
 
 use super::dense::{Bf16, Dense};
-use super::matmul::Microkernel;
+use super::matmul::{Microkernel, prefetch_after};
 use crate::compact::{BLOCK, Reader};
 use crate::simd::{Bf16Dot, LANES, Lanes, Line, Pairs, Simd, Tile, prefetch};
 
@@ -73,6 +73,7 @@ impl<S: Simd, D: Bf16Dot<Floats = S>> Microkernel<S> for Paired<D> {
         let mut sums = [[s.splat(0.0); COLS]; ROWS];
         let mut at = 0;
         for x in x {
+            prefetch_after(x);
             for pair in 0..LANES / 2 {
                 let mut lines = [s.splat(0.0); COLS];
                 for col in 0..COLS {
@@ -112,8 +113,8 @@ impl<S: Simd, K: ByLine<S>> Microkernel<S> for Expanding<'_, K> {
     fn shape(rows: usize, tile: impl Tile) {
         match rows {
             1 => tile.run::<1, 4>(),
-            2 => tile.run::<2, 2>(),
-            _ => tile.run::<4, 1>(),
+            2 => tile.run::<2, 4>(),
+            _ => tile.run::<4, 2>(),
         }
     }
 

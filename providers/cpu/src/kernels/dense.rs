@@ -1,6 +1,6 @@
 //! f32 activations against f32, f16 or bf16 weights, widened in registers.
 
-use super::matmul::{Microkernel, PREFETCH};
+use super::matmul::{Microkernel, PREFETCH, prefetch_after};
 use crate::panels::Float;
 use crate::simd::{Halves, LANES, Lanes, Line, Simd, Tile, prefetch};
 
@@ -73,6 +73,7 @@ impl<S: Simd, E: Element> Microkernel<S> for Dense<E> {
         let mut sums = [[s.splat(0.0); COLS]; ROWS];
         let mut at = 0;
         for x in x {
+            prefetch_after(x);
             for pair in 0..LANES / 2 {
                 // Written out twice, since the compiler does not unroll a body of this size.
                 self.step(s, &mut sums, x, 2 * pair, &panels, at);

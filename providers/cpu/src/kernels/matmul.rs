@@ -12,11 +12,22 @@ use crate::ggml_panels::Header;
 use crate::matrix::{Matrix, View};
 use crate::panels::{Float, Format};
 use crate::pool::Disjoint;
-use crate::simd::{Bf16Dot, LANES, Line, Simd, Tile};
+use crate::simd::{Bf16Dot, LANES, Line, Simd, Tile, prefetch};
 use crate::{Cpu, compact};
 
 /// How many lines ahead of its reads a kernel asks for a panel.
 pub(super) const PREFETCH: usize = 64;
+
+/// Asks for the activations some way past this run of a tall tile. A long prompt's do not stay in cache between strips,
+/// and the hardware's prefetcher stops at each page.
+#[inline(always)]
+pub(super) fn prefetch_after<T, const ROWS: usize>(run: &[T; ROWS]) {
+    if ROWS > 4 {
+        for line in 0..size_of_val(run).div_ceil(size_of::<Line>()) {
+            prefetch(run.as_ptr().cast::<Line>().wrapping_add(PREFETCH + line));
+        }
+    }
+}
 
 /// The innermost loop for one weight format.
 pub(super) trait Microkernel<S: Simd>: Copy + Sync {

@@ -107,10 +107,11 @@ impl Cuts {
             // Each thread gets the same number of bytes.
             Self { blocks: 1, shares: threads, width: STRIP, interleaved: true }
         } else if operands.iter().any(Operand::unpacks) {
-            // A strip is unpacked again for each block, so there are only as many as keep the threads busy.
-            let strips = operands[0].view.panels().count().div_ceil(STRIP / 2);
-            let blocks = blocks.min((TASKS_PER_THREAD * threads).div_ceil(strips));
-            Self { blocks, shares: 1, width: STRIP / 2, interleaved: false }
+            // A strip is unpacked again for each block, so there are only as many as keep the threads busy. Then all
+            // activations pass by each strip, and wide strips halve that traffic.
+            let (panels, tasks) = (operands[0].panels, TASKS_PER_THREAD * threads);
+            let width = if blocks > 1 && panels >= 2 * STRIP * tasks { STRIP } else { STRIP / 2 };
+            Self { blocks: blocks.min(tasks.div_ceil(panels.div_ceil(width))), shares: 1, width, interleaved: false }
         } else {
             // With few tasks, small ones balance better.
             Self { blocks, shares: 1, width: if blocks == 1 { STRIP / 2 } else { STRIP }, interleaved: true }
