@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times opsel against a build of llama.cpp in alternating runs, and prints the median ratios.
+"""Times opsel against builds of llama.cpp in alternating runs, and prints the median ratios.
 
 The first use downloads each model and converts it, which needs the packages of requirements.txt,
 mlx-lm and sentencepiece.
@@ -17,73 +17,78 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
-FORMATS = ["bf16", "4-bit"]
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
+FORMATS = ["bf16", "4-bit", "Q4_K_M"]
 FLASH_ATTENTION = ["off", "on"]
-# A setting of the peer that is this far behind the other in the first two rounds is not run again.
-CLEARLY_SLOWER = 0.85
-SHORT_PROMPT = "The capital of France is"
-SHORT_PROMPT_TOKENS = 5
 SETTLE_SECONDS = 2.5
+HEADER = """\
+| Model | Weights | Work | opsel | llama.cpp | Ratio (range) | ik_llama.cpp | Ratio (range) |
+|---|---|---|--:|--:|---|--:|---|"""
 
 
 @dataclass(frozen=True)
 class Work:
-    """One measurement. With neither prefill nor decode, it is process start to first token."""
+    """One measurement. With `prompt`, it is from the start of a process to its first token."""
 
     title: str
     prefill: int = 0
     decode: int = 0
     depth: int = 0
     batch: int = 1
+    prompt: int = 0
 
     @property
-    def is_start(self) -> bool:
-        return not (self.prefill or self.decode)
+    def has_many_rows(self) -> bool:
+        return max(self.prefill, self.batch, self.prompt) >= 16
 
 
-WORKS = {
-    "decode": Work("Decode 128", decode=128),
-    "prefill": Work("Prefill 512", prefill=512),
-    "depth": Work("Decode at depth 2048", decode=128, depth=2048),
-    "batch": Work("Decode, batch of 16", decode=128, batch=16),
-    "start": Work("Start to first token"),
-}
+def works(steps: int) -> dict[str, Work]:
+    return {
+        "decode": Work("Decode", decode=steps),
+        "prefill": Work("Prefill 512", prefill=512),
+        "depth": Work("Decode at depth 2048", decode=steps, depth=2048),
+        "batch": Work("Decode, batch of 16", decode=steps, batch=16),
+        "start": Work("First token, prompt of 5", prompt=5),
+        "first": Work("First token, prompt of 512", prompt=512),
+    }
 
 
 @dataclass
 class Row:
-    """Each round's speed: tokens a second, or starts a second."""
+    """Each round's speed for each setting of each program: tokens a second, or starts a second."""
 
     model: str
     format: str
     work: Work
-    opsel: list[float] = field(default_factory=list)
+    opsel: dict[str, list[float]] = field(default_factory=dict)
     llama_cpp: dict[str, list[float]] = field(default_factory=dict)
+    ik_llama_cpp: dict[str, list[float]] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, object]:
+        ours = {"opsel": self.opsel["f32"], "opsel_bf16": self.opsel.get("bf16", [])}
+        return asdict(self) | ours
+
+    def figure(self, speeds: list[float]) -> str:
+        speed = statistics.median(speeds)
+        return f"{1 / speed:.2f} s" if self.work.prompt else f"{speed:.1f}"
+
+    def against(self, ours: list[float], peer: dict[str, list[float]]) -> list[str]:
+        complete = [speeds for speeds in peer.values() if len(speeds) == len(ours)]
+        if not complete:
+            return ["", ""]
+        theirs = max(complete, key=statistics.median)
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        return [self.figure(theirs), spread]
 
     def markdown(self) -> str:
-        complete = {
-            setting: speeds
-            for setting, speeds in self.llama_cpp.items()
-            if len(speeds) == len(self.opsel)
-        }
-        setting = max(complete, key=lambda setting: statistics.median(complete[setting]))
-        ratios = [ours / theirs for ours, theirs in zip(self.opsel, complete[setting], strict=True)]
-        medians = [statistics.median(speeds) for speeds in (self.opsel, complete[setting])]
-        figures = [
-            f"{1000 / speed:.0f} ms" if self.work.is_start else f"{speed:.1f}" for speed in medians
-        ]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        cells = [
-            self.model,
-            self.format,
-            self.work.title,
-            *figures,
-            setting,
-            f"{statistics.median(ratios):.2f}",
-            spread,
-        ]
-        return f"| {' | '.join(cells)} |"
+        lines = []
+        for activations, speeds in self.opsel.items():
+            title = self.work.title + (", `activations=bf16`" if activations == "bf16" else "")
+            cells = [self.model, self.format, title, self.figure(speeds)]
+            cells += self.against(speeds, self.llama_cpp) + self.against(speeds, self.ik_llama_cpp)
+            lines.append(f"| {' | '.join(cells)} |")
+        return "\n".join(lines)
 
 
 def run(*command: object) -> str:
@@ -98,8 +103,7 @@ def run(*command: object) -> str:
 
 
 def starts_per_second(*command: object) -> float:
-    """From the start of a process to its first output. An earlier run warms the file cache."""
-    run(*command)
+    """From the start of a process to its first output."""
     # A virtual machine may hand freed memory back to its host. A user's start pays for that too.
     time.sleep(SETTLE_SECONDS)
     words = [str(word) for word in command]
@@ -112,6 +116,14 @@ def starts_per_second(*command: object) -> float:
     if process.returncode != 0 or not printed:
         sys.exit(f"{' '.join(words)} printed nothing or failed")
     return 1 / seconds
+
+
+def warm_file_cache(path: Path) -> None:
+    for file in path.iterdir() if path.is_dir() else [path]:
+        if file.is_file():
+            with file.open("rb") as stream:
+                while stream.read(1 << 20):
+                    pass
 
 
 def made_once(path: Path, make: Callable[[Path], object]) -> Path:
@@ -130,11 +142,12 @@ class Programs:
     opsel_flags: list[str]
     llama_bin: Path
     llama_source: Path
+    ik_bench: Path | None
     cache: Path
     threads: int
 
     def weights(self, model: str, form: str) -> tuple[Path, Path]:
-        """The checkpoint and the GGUF file. Both 4-bit forms spend 4.5 bits on a weight."""
+        """What opsel reads, and the peers. MLX's 4-bit and Q4_0 both spend 4.5 bits on a weight."""
         folder, name = Path(model), Path(model).resolve().name
         if not folder.is_dir():
             from huggingface_hub import snapshot_download
@@ -156,6 +169,12 @@ class Programs:
         )
         if form == "bf16":
             return folder, bf16
+        if form == "Q4_K_M":
+            mixed = made_once(
+                self.cache / f"{name}-q4_k_m.gguf",
+                lambda out: run(self.llama_bin / "llama-quantize", bf16, out, form),
+            )
+            return mixed, mixed
         mlx = [sys.executable, "-m", "mlx_lm", "convert", "-q", "--hf-path", folder]
         quantize = [self.llama_bin / "llama-quantize", "--pure", bf16]
         return (
@@ -163,11 +182,14 @@ class Programs:
             made_once(self.cache / f"{name}-q4_0.gguf", lambda out: run(*quantize, out, "Q4_0")),
         )
 
-    def time_opsel(self, folder: Path, work: Work) -> float:
+    def time_opsel(self, folder: Path, work: Work, activations: str) -> float:
         shared = [folder, "--threads", self.threads, "--strict", *self.opsel_flags]
-        if work.is_start:
+        shared += ["--device-opt", f"activations={activations}"]
+        if work.prompt:
+            # Each of these words is one token.
+            prompt = " the" * work.prompt
             return starts_per_second(
-                self.opsel, "run", *shared, "--prompt", SHORT_PROMPT, "--max-tokens", 1
+                self.opsel, "run", *shared, "--prompt", prompt, "--max-tokens", 1, "--json"
             )
         sizes = [
             "--prefill",
@@ -185,8 +207,8 @@ class Programs:
     def time_llama_cpp(self, gguf: Path, work: Work, flash_attention: str) -> float:
         shared = ["-m", gguf, "-t", self.threads, "-fa", flash_attention, "-ngl", 0]
         bench = [self.llama_bin / "llama-bench", *shared, "-r", 1, "-o", "jsonl"]
-        if work.is_start:
-            return starts_per_second(*bench, "-p", SHORT_PROMPT_TOKENS, "-n", 0, "--no-warmup")
+        if work.prompt:
+            return starts_per_second(*bench, "-p", work.prompt, "-n", 0, "--no-warmup")
         if work.batch == 1:
             sizes = ["-p", work.prefill, "-n", work.decode, "-d", work.depth]
             return float(json.loads(run(*bench, *sizes))["avg_ts"])
@@ -214,27 +236,34 @@ class Programs:
             sys.exit("llama-batched-bench printed no result")
         return float(json.loads(lines[-1])["speed_tg"])
 
-    def compare(self, model: str, form: str, work: Work, rounds: int) -> Row:
+    def time_ik_llama_cpp(self, gguf: Path, work: Work, flash_attention: str) -> float:
+        shared = ["-m", gguf, "-t", self.threads, "-fa", int(flash_attention == "on"), "-rtr", 1]
+        sizes = ["-p", work.prefill, "-n", work.decode]
+        report = run(self.ik_bench, *shared, *sizes, "-r", 1, "-o", "json")
+        return float(json.loads(report[report.index("[") :])[0]["avg_ts"])
+
+    def compare(self, model: str, form: str, work: Work, rounds: int, trials: int) -> Row:
         folder, gguf = self.weights(model, form)
-        row = Row(
-            Path(model).resolve().name,
-            form,
-            work,
-            llama_cpp={setting: [] for setting in FLASH_ATTENTION},
-        )
-        settings = list(FLASH_ATTENTION)
+        for path in {folder, gguf}:
+            warm_file_cache(path)
+        row = Row(Path(model).resolve().name, form, work)
+        activations = ["f32", "bf16"] if form == "bf16" and work.has_many_rows else ["f32"]
+        order = [(row.llama_cpp, setting, self.time_llama_cpp, gguf) for setting in FLASH_ATTENTION]
+        order += [(row.opsel, setting, self.time_opsel, folder) for setting in activations]
+        # Its `llama-bench` has no batches or depths, and it repacks all weights before it starts.
+        if self.ik_bench and work.batch == 1 and not work.prompt + work.depth:
+            timer = self.time_ik_llama_cpp
+            order += [(row.ik_llama_cpp, setting, timer, gguf) for setting in FLASH_ATTENTION]
         for index in range(rounds):
-            # opsel runs next to each setting of the peer, and neither program always goes first.
-            order = [settings[0], None, *settings[1:]]
-            for setting in reversed(order) if index % 2 else order:
-                if setting is None:
-                    row.opsel.append(self.time_opsel(folder, work))
-                else:
-                    row.llama_cpp[setting].append(self.time_llama_cpp(gguf, work, setting))
-            if index == 1:
-                floor = CLEARLY_SLOWER * max(min(speeds) for speeds in row.llama_cpp.values())
-                settings = [setting for setting in settings if max(row.llama_cpp[setting]) >= floor]
+            # opsel runs between the peers, and no program always goes first.
+            for samples, setting, time_once, weights in reversed(order) if index % 2 else order:
+                if index < trials or samples is row.opsel or setting == best(samples, trials):
+                    samples.setdefault(setting, []).append(time_once(weights, work, setting))
         return row
+
+
+def best(samples: dict[str, list[float]], trials: int) -> str:
+    return max(samples, key=lambda setting: statistics.median(samples[setting][:trials]))
 
 
 def positive(text: str) -> int:
@@ -253,6 +282,9 @@ def main() -> None:
         "--llama-bin", type=Path, help="its programs (default: build/bin in the source folder)"
     )
     parser.add_argument(
+        "--ik-bench", type=Path, help="ik_llama.cpp's llama-bench, as a second peer"
+    )
+    parser.add_argument(
         "--opsel", type=Path, default=target / "release/opsel", help="a release build of opsel"
     )
     parser.add_argument(
@@ -262,9 +294,13 @@ def main() -> None:
         "--models", nargs="+", default=MODELS, help="bf16 checkpoints: folders or Hugging Face ids"
     )
     parser.add_argument("--formats", nargs="+", default=FORMATS, choices=FORMATS)
-    parser.add_argument("--works", nargs="+", default=list(WORKS), choices=list(WORKS))
+    parser.add_argument("--works", nargs="+", default=list(works(1)), choices=list(works(1)))
+    parser.add_argument("--steps", type=positive, default=128, help="decoding steps in a run")
     parser.add_argument("--threads", type=positive, default=2)
     parser.add_argument("--rounds", type=positive, default=5)
+    parser.add_argument(
+        "--trials", type=positive, default=2, help="rounds that try both -fa settings of a peer"
+    )
     parser.add_argument(
         "--disable", action="append", default=[], help="a provider for opsel to leave out"
     )
@@ -273,23 +309,26 @@ def main() -> None:
 
     flags = [word for provider in args.disable for word in ("--disable", provider)]
     llama_bin = args.llama_bin or args.llama_source / "build/bin"
-    programs = Programs(args.opsel, flags, llama_bin, args.llama_source, args.cache, args.threads)
+    programs = Programs(
+        args.opsel, flags, llama_bin, args.llama_source, args.ik_bench, args.cache, args.threads
+    )
     for program in (programs.opsel, llama_bin / "llama-bench"):
         if not os.access(program, os.X_OK):
             parser.error(f"{program} is not a program: build it first")
     args.cache.mkdir(parents=True, exist_ok=True)
 
-    print("| Model | Weights | Work | opsel | llama.cpp | Its `-fa` | Ratio | Range |")
-    print("|---|---|---|--:|--:|---|--:|---|", flush=True)
+    print(HEADER, flush=True)
     rows = []
     for model in args.models:
         for form in args.formats:
             for work in args.works:
-                rows.append(programs.compare(model, form, WORKS[work], args.rounds))
+                rows.append(
+                    programs.compare(model, form, works(args.steps)[work], args.rounds, args.trials)
+                )
                 print(rows[-1].markdown(), flush=True)
     if args.json:
         partial = args.json.with_name(f"partial-{args.json.name}")
-        report = {"version": 1, "threads": args.threads, "rows": [asdict(row) for row in rows]}
+        report = {"version": 1, "threads": args.threads, "rows": [row.as_json() for row in rows]}
         partial.write_text(json.dumps(report, indent=1) + "\n")
         partial.replace(args.json)
 
