@@ -43,6 +43,7 @@ mod buffer;
 mod compact;
 mod device;
 mod extended;
+mod fused;
 mod ggml_panels;
 mod kernels;
 mod kv;

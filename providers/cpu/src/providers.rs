@@ -1,8 +1,10 @@
 //! A provider for every op in every tier.
 
 use std::marker::PhantomData;
+use std::rc::Rc;
 
 use opsel_ops::extended::*;
+use opsel_ops::fused::*;
 use opsel_ops::*;
 
 use crate::kernels::rowwise::{self, for_each_row};
@@ -64,6 +66,7 @@ macro_rules! tier {
             Tiered<$tier>: Add, Embedding, GatherRows, GreedyArgmax, Matmul, PagedAttention, ReshapeAndCache, RmsNorm,
             RopeCosSinCache, RopeFromCache, RopeNeox, SiluAndMul,
             ExpertMatmul, Gelu, LayerNorm, MixExperts, PositionEmbedding, RopePartial, RouteExperts, Scale,
+            AddNorm, GatedProjection, Projections, RotateAndCache,
         );
     };
 }
@@ -91,12 +94,18 @@ pub(crate) fn by_rows<S: Simd>(
     Ok(out)
 }
 
+#[inline]
+pub(crate) fn has_kernels<'a>(weights: impl IntoIterator<Item = &'a Weight>) -> Result<(), Decline> {
+    let known = weights.into_iter().all(|weight| Format::of(weight.host()).is_some());
+    Decline::unless(known, "no kernel for this weight format")
+}
+
 impl CpuOp for Matmul {
     const MULTIPLIES: bool = true;
 
     #[inline]
     fn accepts(args: &MatmulArgs<'_>) -> Result<(), Decline> {
-        Decline::unless(Format::of(args.weight.host()).is_some(), "no kernel for this weight format")
+        has_kernels([args.weight])
     }
 
     fn run<S: Simd>(s: S, call: &Call<'_, Cpu>, args: &MatmulArgs<'_>) -> Result<CpuTensor> {
@@ -234,31 +243,23 @@ impl CpuOp for RopeFromCache {
     }
 }
 
-/// The cosines and sines of a step's positions, which all of its layers share.
-struct StepAngles {
-    frequencies: RopeFrequencies,
-    table: CpuTensor,
+/// The cosines and sines of a step's positions, which all of its layers with these frequencies share.
+pub(crate) fn step_angles<S: Simd>(
+    s: S,
+    call: &Call<'_, Cpu>,
+    step: &Step,
+    frequencies: &RopeFrequencies,
+) -> Result<Rc<CpuTensor>> {
+    let (positions, shape) = (step.positions(), Shape::new(step.rows(), frequencies.head_dim()));
+    call.per_step_by(step, frequencies.clone(), || {
+        by_rows(s, call.device(), shape, |row, out| cos_sin(frequencies, positions[row] as usize, out))
+    })
 }
 
 impl CpuOp for RopeNeox {
     fn run<S: Simd>(s: S, call: &Call<'_, Cpu>, args: &RopeNeoxArgs<'_>) -> Result<CpuTensor> {
-        let (x, frequencies, positions) = (call.tensor(args.x)?.values(), args.frequencies, args.step.positions());
-        let (cols, head_dim) = (args.x.cols(), frequencies.head_dim());
-        let derive = || {
-            let shape = Shape::new(positions.len(), head_dim);
-            let table =
-                by_rows(s, call.device(), shape, |row, out| cos_sin(frequencies, positions[row] as usize, out))?;
-            Ok(StepAngles { frequencies: frequencies.clone(), table })
-        };
-        // Layers may differ in their frequencies: each distinct set takes the next key.
-        let mut key = 0;
-        let angles = loop {
-            match call.per_step(args.step, key, derive)? {
-                angles if angles.frequencies == *frequencies => break angles,
-                _ => key += 1,
-            }
-        };
-        let table = angles.table.values();
+        let (x, angles) = (call.tensor(args.x)?.values(), step_angles(s, call, args.step, args.frequencies)?);
+        let (table, cols, head_dim) = (angles.values(), args.x.cols(), args.frequencies.head_dim());
         by_rows(
             s,
             call.device(),

@@ -6,6 +6,7 @@ use std::ops::Range;
 use opsel_ops::conformance::Outcome;
 use opsel_ops::*;
 
+mod fused;
 mod weights;
 
 #[test]

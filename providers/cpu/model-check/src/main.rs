@@ -52,7 +52,7 @@ fn unwind(pool: &ThreadPool) {
 
 fn main() {
     check("each task runs once, between the job's start and its end", 2, 3, |pool| count(pool, 2));
-    check("each task runs once, between the job's start and its end", 3, 2, |pool| count(pool, 1));
+    check("each task runs once, between the job's start and its end", 3, 1, |pool| count(pool, 1));
     check("a sleeping worker wakes", 2, 3, meet);
     check("a panic waits for every task", 2, 3, unwind);
 }

@@ -1,5 +1,7 @@
 //! Matrix products: which innermost loop serves a weight, and what all of them share.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 use opsel_ops::Result;
 
@@ -7,6 +9,7 @@ use super::affine::Affine;
 use super::bf16::{ByLine, EXPANDING_ROWS, Expanding, Paired};
 use super::dense::{Bf16, Dense, F16, F32};
 use super::ggml::Ggml;
+use super::rowwise;
 use super::tiling::{self, Kernel, Operand, Product};
 use crate::ggml_panels::Header;
 use crate::matrix::{Matrix, View};
@@ -68,6 +71,38 @@ pub(super) trait Microkernel<S: Simd>: Copy + Sync {
 /// `out = x · weightᵀ`.
 pub(crate) fn matmul<S: Simd>(s: S, cpu: &Cpu, x: &[f32], weight: &Matrix, out: &mut [f32]) -> Result<()> {
     tiling::multiply(cpu, x, &mut [operand(s, cpu, x, weight, out)], None)
+}
+
+/// Several products of `x`, which is packed once, as one job.
+pub(crate) fn projections<'a, S: Simd>(
+    s: S,
+    cpu: &Cpu,
+    x: &[f32],
+    products: impl Iterator<Item = (&'a Matrix, &'a mut [f32])>,
+) -> Result<()> {
+    let mut operands: Vec<_> = products.map(|(weight, out)| operand(s, cpu, x, weight, out)).collect();
+    tiling::multiply(cpu, x, &mut operands, None)
+}
+
+/// `out = silu(x · gateᵀ) * (x · upᵀ)`, for two weights of one shape.
+pub(crate) fn gated<S: Simd>(s: S, cpu: &Cpu, x: &[f32], [gate, up]: [&Matrix; 2], out: &mut [f32]) -> Result<()> {
+    let (mut ups, outputs, floats) = (cpu.floats(out.len())?, gate.panels.shape.rows(), s.floats());
+    let combine = move |operands: &[Operand<'_>], rows: Range<usize>, panel: usize| {
+        floats.enter(
+            #[inline(always)]
+            || {
+                let (output, len) = (panel * LANES, LANES.min(outputs - panel * LANES));
+                for start in rows.map(|row| row * outputs + output) {
+                    // SAFETY: the task that calls this has just written these outputs, and they are its alone.
+                    let (out, up) = unsafe { (operands[0].out.slice(start, len), operands[1].out.slice(start, len)) };
+                    let value = rowwise::gate(floats, floats.load_some(out, 0.0), floats.load_some(up, 0.0));
+                    floats.store_some(value, out);
+                }
+            },
+        );
+    };
+    let operands = &mut [operand(s, cpu, x, gate, out), operand(s, cpu, x, up, ups.values_mut())];
+    tiling::multiply(cpu, x, operands, Some(&combine))
 }
 
 fn operand<'a, S: Simd>(s: S, cpu: &Cpu, x: &[f32], weight: &'a Matrix, out: &'a mut [f32]) -> Operand<'a> {

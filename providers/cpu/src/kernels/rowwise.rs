@@ -1,6 +1,7 @@
 //! The ops that work on one row at a time.
 
 use crate::ThreadPool;
+use crate::pool::Disjoint;
 use crate::simd::{LANES, Simd};
 
 /// Elements in a task: a microsecond or two, which pays for handing it to another thread.
@@ -27,6 +28,27 @@ pub(crate) fn for_each_row<S: Simd>(
             },
         );
     });
+}
+
+/// [`for_each_row`], for two outputs of `rows` rows each.
+#[inline(always)]
+pub(crate) fn for_each_row_of_two<S: Simd>(
+    s: S,
+    pool: &ThreadPool,
+    [first, second]: [&mut [f32]; 2],
+    rows: usize,
+    kernel: impl Fn(usize, &mut [f32], &mut [f32]) + Sync,
+) {
+    let (first_cols, cols, second) = (first.len() / rows, second.len() / rows, Disjoint::new(second));
+    for_each_row(
+        s,
+        pool,
+        first,
+        first_cols,
+        #[inline(always)]
+        // SAFETY: each row's number comes once.
+        move |row, first| kernel(row, first, unsafe { second.slice(row * cols, cols) }),
+    );
 }
 
 /// `out[i] = combine(a[i], b[i])`.
@@ -73,13 +95,18 @@ pub(super) fn gate<S: Simd>(s: S, gate: S::F, up: S::F) -> S::F {
 }
 
 #[inline(always)]
-pub(crate) fn rms_norm<S: Simd>(s: S, x: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
+fn inverse_rms<S: Simd>(s: S, x: &[f32], epsilon: f32) -> S::F {
     let mut squares = s.splat(0.0);
-    for x in x[..out.len()].chunks(LANES) {
+    for x in x.chunks(LANES) {
         let x = s.load_some(x, 0.0);
         squares = s.mul_add(x, x, squares);
     }
-    let inverse_rms = s.splat(1.0 / (s.reduce_sum(squares) / out.len() as f32 + epsilon).sqrt());
+    s.splat(1.0 / (s.reduce_sum(squares) / x.len() as f32 + epsilon).sqrt())
+}
+
+#[inline(always)]
+pub(crate) fn rms_norm<S: Simd>(s: S, x: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
+    let inverse_rms = inverse_rms(s, &x[..out.len()], epsilon);
     zip_with(
         s,
         x,
@@ -93,13 +120,24 @@ pub(crate) fn rms_norm<S: Simd>(s: S, x: &[f32], weight: &[f32], epsilon: f32, o
 /// Turns every head of one token by a row of cosines and then sines.
 #[inline(always)]
 pub(crate) fn rotate<S: Simd>(s: S, x: &[f32], cos_sin: &[f32], out: &mut [f32]) {
+    norm_and_rotate(s, x, None, cos_sin, out);
+}
+
+/// [`rotate`], after an optional [`rms_norm`] of each head with a weight and an epsilon.
+#[inline(always)]
+pub(crate) fn norm_and_rotate<S: Simd>(s: S, x: &[f32], norm: Option<(&[f32], f32)>, cos_sin: &[f32], out: &mut [f32]) {
     let half = cos_sin.len() / 2;
     for (x, out) in x.chunks(2 * half).zip(out.chunks_mut(2 * half)) {
+        let gain = if let Some((_, epsilon)) = norm { inverse_rms(s, x, epsilon) } else { s.splat(1.0) };
         for start in (0..half).step_by(LANES) {
             let low = start..half.min(start + LANES);
             let high = low.start + half..low.end + half;
             let (cos, sin) = (s.load_some(&cos_sin[low.clone()], 0.0), s.load_some(&cos_sin[high.clone()], 0.0));
-            let (a, b) = (s.load_some(&x[low.clone()], 0.0), s.load_some(&x[high.clone()], 0.0));
+            let (mut a, mut b) = (s.load_some(&x[low.clone()], 0.0), s.load_some(&x[high.clone()], 0.0));
+            if let Some((weight, _)) = norm {
+                a = s.mul(s.mul(a, gain), s.load_some(&weight[low.clone()], 0.0));
+                b = s.mul(s.mul(b, gain), s.load_some(&weight[high.clone()], 0.0));
+            }
             s.store_some(s.sub(s.mul(a, cos), s.mul(b, sin)), &mut out[low]);
             s.store_some(s.add(s.mul(b, cos), s.mul(a, sin)), &mut out[high]);
         }
