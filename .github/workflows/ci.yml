@@ -21,6 +21,7 @@ jobs:
           - { job: workflow, os: ubuntu-24.04 }
           - { job: cpu, os: ubuntu-24.04 }
           - { job: cpu, os: ubuntu-24.04-arm }
+          - { job: loom, os: ubuntu-24.04 }
           - { job: arm, os: ubuntu-24.04 }
           - { job: mlx, os: ubuntu-24.04 }
           - { job: mlx, os: macos-15 }
