@@ -228,6 +228,14 @@ impl Context {
 
     /// Has the device prepare a weight for its role.
     pub fn weight(&self, host: HostWeight, role: WeightRole) -> Result<Weight> {
+        let weight = self.waiting(|| self.prepared(host, role))?;
+        self.count_to_device(weight.host.size_in_bytes());
+        self.0.precision.set(self.precision().max(weight.precision));
+        Ok(weight)
+    }
+
+    /// A weight that is neither counted nor part of the context's class.
+    pub(crate) fn prepared(&self, host: HostWeight, role: WeightRole) -> Result<Weight> {
         if matches!(&host, HostWeight::Dense(tensor) if !tensor.dtype().is_float()) {
             return Err(Error::input(format!("a dense weight must hold floats, found {host:?}")));
         }
@@ -243,8 +251,6 @@ impl Context {
             }
             _ => (host.clone(), device.prepare_weight(&host, role)?),
         };
-        self.count_to_device(host.size_in_bytes());
-        self.0.precision.set(self.precision().max(precision));
         Ok(Weight { owner: self.id(), host, shape, role, precision, storage })
     }
 

@@ -212,6 +212,12 @@ pub trait Device: Sized + 'static {
         Err(Error::device("the device has buckets, but does not implement `Device::record`"))
     }
 
+    /// Holds up the work that follows for some milliseconds, without waiting itself. `conform` then sees more surely an
+    /// op that overtakes the queue: without this it can only put a few products ahead.
+    fn stall(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Figures of its own for the stats, such as kernels compiled.
     fn counters(&self) -> Vec<(&'static str, u64)> {
         Vec::new()

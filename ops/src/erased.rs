@@ -48,6 +48,7 @@ pub(crate) trait AnyDevice: Any {
     fn finish_step(&self, outputs: &[&Tensor]) -> Result<()>;
     fn finds_bad_logits(&self, logits: &Tensor) -> Result<bool>;
     fn sync(&self) -> Result<()>;
+    fn stall(&self) -> Result<()>;
     fn bucket(&self, step: &Step) -> Option<u64>;
     fn record(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Recording>>;
     fn counters(&self) -> Vec<(&'static str, u64)>;
@@ -122,6 +123,10 @@ impl<D: Device> AnyDevice for D {
 
     fn sync(&self) -> Result<()> {
         Device::sync(self)
+    }
+
+    fn stall(&self) -> Result<()> {
+        Device::stall(self)
     }
 
     fn bucket(&self, step: &Step) -> Option<u64> {

@@ -19,8 +19,8 @@ pub struct Host<'a> {
     access: Access<'a>,
     /// The class of the device with the weights read so far.
     pub(crate) precision: Precision,
-    /// In a check, each tensor that was read, with its values.
-    pub(crate) inputs: Vec<(Tensor, HostTensor)>,
+    /// In a check, each tensor that was read.
+    pub(crate) inputs: Vec<Tensor>,
     /// In a check, each weight that was read.
     pub(crate) weights: Vec<HostWeight>,
 }
@@ -39,9 +39,8 @@ impl<'a> Host<'a> {
             Access::Fallback => self.context.download(tensor),
             Access::Resident => self.context.download_uncounted(tensor),
             Access::Check(_) => {
-                let values = self.context.download_uncounted(tensor)?;
-                self.inputs.push((tensor.share(), values.clone()));
-                Ok(values)
+                self.inputs.push(tensor.share());
+                self.context.download_uncounted(tensor)
             }
         }
     }

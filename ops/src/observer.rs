@@ -5,7 +5,7 @@ use std::fmt;
 use std::rc::Rc;
 use std::time::Instant;
 
-use crate::conformance::{Deviation, Expected, ShadowKv};
+use crate::conformance::{Archive, Deviation, Expected, ShadowKv};
 use crate::inspect::{Operands, Rehearser};
 use crate::{Context, Error, HostTensor, Op, Result, Tensor};
 
@@ -87,6 +87,7 @@ pub(crate) trait AnyCall {
     fn arguments(&self) -> String;
     fn operands(&self, context: &Context) -> Result<Operands>;
     fn expected(&self, context: &Context, shadow: &mut ShadowKv) -> Result<Expected>;
+    fn archive(&self, context: &Context, outputs: &[&Tensor], shadow: &mut ShadowKv) -> Result<Archive>;
 }
 
 pub(crate) struct TypedCall<'r, 'a, O: Op> {
@@ -107,6 +108,11 @@ impl<O: Op> AnyCall for TypedCall<'_, '_, O> {
 
     fn expected(&self, context: &Context, shadow: &mut ShadowKv) -> Result<Expected> {
         Expected::of::<O>(context, self.args, shadow)
+    }
+
+    fn archive(&self, context: &Context, outputs: &[&Tensor], shadow: &mut ShadowKv) -> Result<Archive> {
+        shadow.undo();
+        Archive::of::<O>(context, self.args, &self.expected(context, shadow)?, Some(outputs), shadow)
     }
 }
 
@@ -156,6 +162,12 @@ impl CallEvent<'_> {
     pub fn wait(&self) -> Result<()> {
         self.context.waiting(|| self.context.device()?.finish_step(self.outputs))?;
         self.context.sync()
+    }
+
+    /// The call as plain data, once [`CallEvent::compare`] has seen it with this `shadow`.
+    #[doc(hidden)]
+    pub fn archive(&self, shadow: &mut ShadowKv) -> Result<Archive> {
+        self.call.archive(self.context, self.outputs, shadow)
     }
 
     /// The values of the call's outputs. These transfers are not counted.

@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use crate::conformance::{Case, Tolerance};
+use crate::conformance::{Case, Restorer, Saver, Tolerance, not_exportable};
 use crate::{Host, HostTensor, Output, Result};
 
 /// A named operation. Register it with [`register_op!`](crate::register_op).
@@ -33,6 +33,16 @@ pub trait Op: 'static {
 
     /// Its seeded conformance cases.
     fn cases() -> Vec<Case>;
+
+    #[doc(hidden)]
+    fn save(_args: &Self::Args<'_>, _to: &mut Saver<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    #[doc(hidden)]
+    fn restore(_from: &mut Restorer<'_, '_, '_>) -> Result<()> {
+        Err(not_exportable(Self::NAME))
+    }
 
     #[doc(hidden)]
     const IS_FUSED: bool = false;

@@ -9,8 +9,8 @@ use crate::{Context, DType, Device, Error, HostTensor, Result, Shape, Tensor};
 /// The shape of a call's output, and whether it holds floats or ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TensorSpec {
-    shape: Shape,
-    is_float: bool,
+    pub(crate) shape: Shape,
+    pub(crate) is_float: bool,
 }
 
 impl TensorSpec {
@@ -80,6 +80,11 @@ pub trait Output: sealed::Sealed + Sized {
 #[inline]
 pub(crate) fn from_device<T: Output, D: Device>(context: &Context, spec: T::Spec, stored: T::On<D>) -> Result<T> {
     assemble(spec, T::device_tensors::<D>(stored), |spec, stored| Ok(spec.tensor(context, Rc::new(stored))))
+}
+
+/// The spec of each tensor of an output.
+pub(crate) fn specs<T: Output>(spec: T::Spec) -> Result<Vec<TensorSpec>> {
+    T::build(spec, |spec| Ok(spec.placeholder()))?.tensors().into_iter().map(Output::spec).collect()
 }
 
 /// The output whose tensors `place` makes from those of a reference.

@@ -6,7 +6,7 @@ use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use crate::conformance::Case;
+use crate::conformance::{self, Archive, Case, Trial};
 use crate::erased::{AnyDevice, typed};
 use crate::selector::Candidate;
 use crate::{Device, DeviceOptions, Error, Op, Provider, Result, Unavailable};
@@ -45,12 +45,20 @@ pub struct OpEntry {
     module: &'static str,
     is_fused: bool,
     cases: fn() -> Vec<Case>,
+    restore: fn(&Archive, &mut Trial<'_>) -> Result<()>,
 }
 
 impl OpEntry {
     #[doc(hidden)]
     pub const fn of<O: Op>(module: &'static str) -> Self {
-        Self { id: TypeId::of::<O>(), name: O::NAME, module, is_fused: O::IS_FUSED, cases: O::cases }
+        Self {
+            id: TypeId::of::<O>(),
+            name: O::NAME,
+            module,
+            is_fused: O::IS_FUSED,
+            cases: O::cases,
+            restore: conformance::restore::<O>,
+        }
     }
 
     /// The op's name, as [`name_of`] gives it.
@@ -70,6 +78,13 @@ impl OpEntry {
     /// The op's conformance cases.
     pub fn cases(&self) -> Vec<Case> {
         (self.cases)()
+    }
+
+    /// The case that makes an exported call again.
+    #[doc(hidden)]
+    pub fn case_from(&self, id: &str, archive: Archive) -> Case {
+        let restore = self.restore;
+        Case::new(id, move |trial| restore(&archive, trial))
     }
 }
 

@@ -165,6 +165,15 @@ pub(crate) struct Staged {
     pub(crate) placed: OnceCell<Tensor>,
 }
 
+impl Staged {
+    /// Whether `tensor` has these values on the device.
+    pub(crate) fn is_held_by(&self, context: &Context, tensor: &Tensor) -> Result<bool> {
+        let found = context.download_uncounted(tensor)?;
+        // The bytes make a NaN equal to itself, and the floats one zero to the other.
+        Ok(**found.bytes() == **self.values.bytes() || found.floats() == self.values.floats())
+    }
+}
+
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.dtype, self.shape)

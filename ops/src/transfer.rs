@@ -48,7 +48,7 @@ impl Context {
     }
 
     pub(crate) fn upload_uncounted(&self, tensor: &HostTensor) -> Result<Tensor> {
-        Ok(TensorSpec::of(tensor.shape(), tensor.dtype()).tensor(self, self.door()?.upload(tensor)?))
+        Ok(TensorSpec::of(tensor.shape(), tensor.dtype()).tensor(self, self.waiting(|| self.door()?.upload(tensor))?))
     }
 
     pub(crate) fn download_uncounted(&self, tensor: &Tensor) -> Result<HostTensor> {
@@ -70,7 +70,7 @@ impl Context {
     pub(crate) fn write_kv_uncounted(&self, cache: &KvCache, block: usize, data: &KvBlock) -> Result<()> {
         self.check_block(cache, block)?;
         check_block_len(cache, data).map_err(Error::input)?;
-        self.door()?.write_kv(&mut **cache.0.storage.borrow_mut(), block, data)
+        self.waiting(|| self.door()?.write_kv(&mut **cache.0.storage.borrow_mut(), block, data))
     }
 
     fn check_block(&self, cache: &KvCache, block: usize) -> Result<()> {

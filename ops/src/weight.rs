@@ -7,7 +7,8 @@ use crate::context::ContextId;
 use crate::{Bytes, DType, Error, GgmlWeight, HostTensor, Precision, Result, Shape};
 
 /// The op that will read a weight, so that a device can pick its layout. A tied table is prepared once for each role.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum WeightRole {
     /// The `[outputs, inputs]` matrix of [`Matmul`](crate::Matmul).

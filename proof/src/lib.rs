@@ -2,9 +2,11 @@
 #![forbid(unsafe_code)]
 
 mod backend_proof;
+mod bias;
 mod blind_spots;
 mod conform;
 mod diff;
+mod export;
 mod file;
 mod gate;
 mod junit;
@@ -18,9 +20,15 @@ mod trace;
 mod verdict;
 
 pub use backend_proof::{BackendProof, OpTally};
-pub use conform::{CaseResult, CaseStatus, ConformOptions, ConformReport, assert_conforms, conform};
-pub use diff::{CheckedCall, DiffReport, diff, long_prompt};
-pub use gate::{Agreement, Bootstrap, GateReport, Goldens, PairResult, PromptResult, bootstrap, gate};
+pub use bias::Biased;
+pub use conform::{
+    Attempt, CaseResult, CaseStatus, ConformOptions, ConformReport, InProcess, Runner, assert_conforms, conform,
+    conform_with,
+};
+pub use diff::{CheckedCall, DiffReport, FreeRun, LayerError, diff, diff_and_export, long_prompt, short_prompts};
+pub use gate::{
+    Agreement, BatchedPhase, Bootstrap, Diagnosis, GateReport, Goldens, PairResult, PromptResult, bootstrap, gate,
+};
 pub use junit::{JunitCase, write_junit};
 pub use known::{ConformWithKnown, KnownFailures};
 pub use lane::lane_name;

@@ -9,6 +9,8 @@ use rand_xoshiro::Xoshiro256PlusPlus;
 pub(crate) const PROMPTS: usize = 16;
 /// Tokens generated for each.
 pub(crate) const STEPS: usize = 16;
+/// The most sequences in a pass of the batched phase.
+pub(crate) const BATCH: usize = 6;
 /// The last prompt is cut to this many tokens: far enough for angles in `bf16` to show, and within one prefill chunk.
 pub(crate) const LONG_PROMPT: usize = 320;
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use opsel_proof::{ConformOptions, ConformWithKnown, KnownFailures, conform};
+use opsel_proof::{ConformOptions, ConformWithKnown, KnownFailures, conform_with};
 
 use super::junit::JunitFlag;
 use super::{DeviceFlags, Exit, Failure, Output};
@@ -22,15 +22,30 @@ pub(super) struct ConformArgs {
     /// The cases that are known to fail: they fail the check only when they no longer do
     #[arg(long, value_name = "FILE")]
     expect: Option<PathBuf>,
+    /// Draw other data [default: data that depend on the case and the provider alone]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Write the first failing call to DIR, as safetensors and JSON
+    #[arg(long, value_name = "DIR")]
+    export: Option<PathBuf>,
+    /// Run the call that was exported to DIR, and no other case
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["op", "case", "seed"])]
+    from: Option<PathBuf>,
+    #[command(flatten)]
+    pub(super) timeout: super::TimeoutFlag,
     #[command(flatten)]
     junit: JunitFlag,
 }
 
 pub(super) fn run(args: &ConformArgs, flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure> {
-    let options = ConformOptions::default().large(args.large).command(flags.command("conform"));
+    let mut command = flags.command("conform");
+    command.extend(args.timeout.seconds.map(|seconds| format!(" --timeout {seconds}")));
+    let options = ConformOptions::default().large(args.large).command(command);
     let options = args.case.iter().fold(args.op.iter().fold(options, ConformOptions::op), ConformOptions::case);
+    let options = args.from.iter().fold(args.export.iter().fold(options, ConformOptions::export), ConformOptions::from);
+    let options = args.seed.into_iter().fold(options, ConformOptions::seed);
     let known = args.expect.as_deref().map(KnownFailures::open).transpose()?.unwrap_or_default();
-    let check = || flags.with_context(|context| Ok(known.judge(conform(context, &options)?)));
+    let check = || flags.with_context(|context| Ok(known.judge(conform_with(context, &options, flags.runner())?)));
     let report = args.junit.around(&format!("conform {}", flags.device_name()), check, ConformWithKnown::junit)?;
     out.result(&report, || report.to_string())?;
     Ok(report.report.verdict.into())

@@ -4,7 +4,7 @@ use clap::{Args, ValueEnum};
 use opsel_models::{EngineOptions, RopePath};
 use opsel_ops::registry::{self, DeviceEntry};
 use opsel_ops::{Context, ContextOptions, ErrorKind};
-use opsel_proof::shell_word;
+use opsel_proof::{InProcess, Runner, shell_word};
 
 use super::Failure;
 
@@ -41,6 +41,8 @@ pub(super) struct DeviceFlags {
     /// Run an architecture that the device does not list
     #[arg(long, global = true)]
     pub(super) allow_unlisted: bool,
+    #[arg(skip)]
+    pub(super) runner: Option<&'static dyn Runner>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -90,10 +92,14 @@ impl DeviceFlags {
 
     /// Opens the device for `work`, and closes it however that ends: some vendor libraries crash in a later close.
     pub(super) fn with_context<T>(&self, work: impl FnOnce(&Context) -> Result<T, Failure>) -> Result<T, Failure> {
-        let context = Context::open(&self.options_for(self.device_name()))?;
+        let context = self.runner().open(&self.options_for(self.device_name()))?;
         let value = work(&context)?;
-        context.close()?;
+        self.runner().close(&context)?;
         Ok(value)
+    }
+
+    pub(super) fn runner(&self) -> &'static dyn Runner {
+        self.runner.unwrap_or(&InProcess)
     }
 
     /// Shows `look` the chosen device, or each one when none is chosen, open or else with the reason why not.

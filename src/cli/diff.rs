@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{ArgAction, Args};
-use opsel_models::{Checkpoint, Request};
-use opsel_proof::{diff, long_prompt};
+use opsel_models::{Checkpoint, EngineOptions, Request};
+use opsel_proof::{diff_and_export, long_prompt, short_prompts};
 
 use super::{DeviceFlags, Exit, Failure, Output, embedded};
 
@@ -13,7 +13,7 @@ use super::{DeviceFlags, Exit, Failure, Output, embedded};
 pub(super) struct DiffArgs {
     /// A folder, a GGUF file, a Hugging Face id, or embedded:tiny-odd [default: the embedded tiny Mistral]
     model: Option<PathBuf>,
-    /// The text to continue; repeat it for a batch [default: the start of the gate's long prompt]
+    /// The text to continue; repeat it for a batch [default: the start of the gate's long prompt, and five short ones]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Vec<String>,
     /// A prompt as token ids, which needs no tokenizer
@@ -26,13 +26,18 @@ pub(super) struct DiffArgs {
     /// The tokens to generate
     #[arg(long, value_name = "N", default_value = "12")]
     max_tokens: NonZeroUsize,
-    /// The most prompt tokens in one forward pass [default: 512]
+    /// The most prompt tokens in one forward pass [default: 512, or for the default prompts 4 under the long one]
     #[arg(long, value_name = "N")]
     prefill_chunk: Option<NonZeroUsize>,
     /// Check the model's wiring instead: compare each module with the oracle's activations in DIR
     #[arg(long, value_name = "DIR")]
     #[arg(conflicts_with_all = ["prompt", "prompt_ids", "prompt_len", "max_tokens", "prefill_chunk"])]
     goldens: Option<PathBuf>,
+    /// Write the first call beyond tolerance to DIR, as safetensors and JSON
+    #[arg(long, value_name = "DIR", conflicts_with = "goldens")]
+    export: Option<PathBuf>,
+    #[command(flatten)]
+    pub(super) timeout: super::TimeoutFlag,
 }
 
 pub(super) fn run(args: &DiffArgs, flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure> {
@@ -41,22 +46,33 @@ pub(super) fn run(args: &DiffArgs, flags: &DeviceFlags, out: &mut Output) -> Res
         return super::module_diff::run(args.model.as_deref(), goldens, flags, out);
     }
     let checkpoint = embedded::or_open(args.model.as_deref())?;
-    let prompts = args.prompts(&checkpoint)?.into_iter();
-    let requests: Vec<_> = prompts.map(|prompt| Request::new(prompt, args.max_tokens.get())).collect();
-    let options =
-        args.prefill_chunk.iter().fold(flags.engine_options(), |options, chunk| options.prefill_chunk(chunk.get()));
-    let report = flags.with_context(|context| Ok(diff(context, &checkpoint, &requests, &options)?))?;
+    let (requests, chunk) = args.work(&checkpoint)?;
+    let options = flags.engine_options().prefill_chunk(args.prefill_chunk.map_or(chunk, NonZeroUsize::get));
+    let check = |context: &_| Ok(diff_and_export(context, &checkpoint, &requests, &options, args.export.as_deref())?);
+    let report = flags.with_context(check)?;
     out.result(&report, || report.to_string())?;
     Ok(report.verdict.into())
 }
 
 impl DiffArgs {
+    /// The requests, and their prefill chunk. By default most of the long prompt has the first pass to itself; its
+    /// second chunk shares one with the short prompts, which then leave one after another.
+    fn work(&self, checkpoint: &Checkpoint) -> Result<(Vec<Request>, usize), Failure> {
+        let tokens = self.max_tokens.get();
+        if !self.prompt.is_empty() || !self.prompt_ids.is_empty() {
+            let requests = self.prompts(checkpoint)?.into_iter().map(|prompt| Request::new(prompt, tokens));
+            return Ok((requests.collect(), EngineOptions::DEFAULT_PREFILL_CHUNK));
+        }
+        let long: Vec<_> = long_prompt(checkpoint)?.into_iter().take(self.prompt_len.into()).collect();
+        let chunk = long.len().saturating_sub(4).max(1);
+        let short =
+            short_prompts(checkpoint)?.into_iter().zip(2..).map(|(prompt, few)| Request::new(prompt, tokens.min(few)));
+        Ok(([Request::new(long, tokens)].into_iter().chain(short).collect(), chunk))
+    }
+
     fn prompts(&self, checkpoint: &Checkpoint) -> Result<Vec<Vec<u32>>, Failure> {
         if !self.prompt_ids.is_empty() {
             return Ok(vec![self.prompt_ids.clone()]);
-        }
-        if self.prompt.is_empty() {
-            return Ok(vec![long_prompt(checkpoint)?.into_iter().take(self.prompt_len.into()).collect()]);
         }
         if self.prompt.iter().any(String::is_empty) {
             return Err(Failure::input("the prompt is empty; it needs at least one character"));

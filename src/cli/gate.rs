@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use opsel_models::Checkpoint;
-use opsel_ops::Context;
+use opsel_ops::{Context, Stats};
 use opsel_proof::{GateReport, Goldens, JunitCase, bootstrap, gate};
 
 use super::junit::JunitFlag;
@@ -22,6 +22,8 @@ pub(super) struct GateArgs {
     #[arg(long)]
     bootstrap: bool,
     #[command(flatten)]
+    pub(super) timeout: super::TimeoutFlag,
+    #[command(flatten)]
     junit: JunitFlag,
     #[command(flatten)]
     record: RecordFlags,
@@ -31,8 +33,13 @@ pub(super) fn run(args: &GateArgs, flags: &DeviceFlags, out: &mut Output) -> Res
     let (suite, options) = (format!("gate {}", flags.device_name()), flags.engine_options());
     if args.bootstrap {
         let folder = args.goldens.as_deref().unwrap_or(Path::new("."));
-        let work =
-            || args.with_inputs(flags, |context, model, goldens| bootstrap(context, model, goldens, folder, &options));
+        let work = || {
+            args.with_inputs(
+                flags,
+                |context, model, goldens| bootstrap(context, model, goldens, folder, &options),
+                |it| &it.stats,
+            )
+        };
         let written =
             args.junit.around(&suite, work, |_| vec![JunitCase::not_run(&suite, "a bootstrap checks nothing")])?;
         if out.is_json() {
@@ -41,7 +48,8 @@ pub(super) fn run(args: &GateArgs, flags: &DeviceFlags, out: &mut Output) -> Res
         out.result(&written, || written.to_string())?;
         return Ok(written.verdict.into());
     }
-    let work = || args.with_inputs(flags, |context, model, goldens| gate(context, model, goldens, &options));
+    let work =
+        || args.with_inputs(flags, |context, model, goldens| gate(context, model, goldens, &options), |it| &it.stats);
     let report = args.junit.around(&suite, work, GateReport::junit)?;
     out.result(&report, || report.to_string())?;
     Ok(report.verdict.into())
@@ -52,6 +60,7 @@ impl GateArgs {
         &self,
         flags: &DeviceFlags,
         work: impl FnOnce(&Context, &Checkpoint, Option<&Goldens>) -> opsel_ops::Result<T>,
+        stats: fn(&T) -> &Stats,
     ) -> Result<T, Failure> {
         opsel_ops::registry::device(flags.device_name())?;
         // A bootstrap may come before the goldens do.
@@ -61,6 +70,12 @@ impl GateArgs {
             None => embedded::goldens(self.model.as_deref())?,
         };
         let checkpoint = embedded::or_open(self.model.as_deref())?;
-        flags.with_context(|context| self.record.around(context, || Ok(work(context, &checkpoint, goldens.as_ref())?)))
+        flags.with_context(|context| {
+            self.record.around_with(
+                context,
+                || Ok(work(context, &checkpoint, goldens.as_ref())?),
+                |report| Some(stats(report).clone()),
+            )
+        })
     }
 }

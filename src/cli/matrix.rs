@@ -29,6 +29,8 @@ pub(super) struct MatrixArgs {
     /// The repository that holds matrix/lanes.json
     #[arg(long, value_name = "DIR", default_value = ".")]
     root: PathBuf,
+    #[command(flatten)]
+    pub(super) timeout: super::TimeoutFlag,
 }
 
 pub(super) fn run(args: &MatrixArgs, flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure> {
@@ -41,8 +43,8 @@ pub(super) fn run(args: &MatrixArgs, flags: &DeviceFlags, out: &mut Output) -> R
         let text = || format!("wrote matrix/lanes.json\nnext: {}\n", flags.command("matrix"));
         return out.result(&json!({ "initialised": true }), text).map(|()| Exit::Done);
     }
-    let fixtures = embedded::FIXTURES.iter();
-    let matrix = fixtures.fold(Matrix::open(&args.root)?, |matrix, it| matrix.embed(it.name, it.files, it.goldens));
+    let matrix = Matrix::open(&args.root)?.runner(flags.runner());
+    let matrix = embedded::FIXTURES.iter().fold(matrix, |matrix, it| matrix.embed(it.name, it.files, it.goldens));
     let report = args.run_lanes(&matrix, flags)?;
     let mut wrote = String::new();
     if args.render {

@@ -9,6 +9,8 @@ mod diff;
 mod embedded;
 mod exit;
 mod gate;
+#[cfg(unix)]
+mod isolation;
 mod junit;
 mod matrix;
 mod module_diff;
@@ -25,7 +27,7 @@ mod text_file;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use self::device_flags::DeviceFlags;
 use self::exit::{Exit, Failure};
@@ -68,20 +70,68 @@ enum Command {
     Matrix(matrix::MatrixArgs),
 }
 
+#[derive(Args)]
+struct TimeoutFlag {
+    /// How long one call may take; 0 runs the check in this process, as a debugger needs [default: 60, or 900 on a simulator]
+    #[arg(long = "timeout", value_name = "SECONDS")]
+    seconds: Option<u64>,
+}
+
 /// Runs the command line of this process, with every op, device and architecture that is linked in.
+///
+/// A check runs this executable again, with the same arguments, so that it outlives a device's crash. Whatever `main`
+/// does before this call happens in that process too.
 pub fn main() -> ExitCode {
     let cli = run::refuse_flag_as_prompt(Cli::command).and_then(|()| Cli::try_parse());
-    let cli = cli.unwrap_or_else(|error| exit::on_bad_usage(&error));
+    let mut cli = cli.unwrap_or_else(|error| exit::on_bad_usage(&error));
     output::log_to_stderr();
     let mut out = Output::new(cli.json);
     let is_check =
         matches!(cli.command, Command::Gate(_) | Command::Conform(_) | Command::Diff(_) | Command::Matrix(_));
     out.summarises(is_check);
+    #[cfg(unix)]
+    if is_check && cli.timeout() != Some(0) {
+        return ExitCode::from(
+            isolated(&mut cli, &mut out).unwrap_or_else(|failure| failure.report(true, &mut out) as u8),
+        );
+    }
+    ExitCode::from(execute(&cli, is_check, &mut out))
+}
+
+/// Runs a check as the supervisor of a child, or as that child.
+#[cfg(unix)]
+fn isolated(cli: &mut Cli, out: &mut Output) -> Result<u8, Failure> {
+    let worker = isolation::Worker::attach(cli.timeout());
+    if let Some(worker) = worker.map_err(|error| Failure::new(opsel_ops::ErrorKind::System, error))? {
+        let worker = &*Box::leak(Box::new(worker));
+        cli.flags.runner = Some(worker);
+        let code = execute(cli, true, out);
+        worker.finish(code);
+        return Ok(code);
+    }
+    Ok(isolation::supervise()?.unwrap_or_else(|| {
+        tracing::warn!("this program cannot run itself here, so a crash or a hang will end the whole check");
+        execute(cli, true, out)
+    }))
+}
+
+fn execute(cli: &Cli, is_check: bool, out: &mut Output) -> u8 {
     // A kernel under development panics. That is a device's failure, and scripts need its exit code and its JSON.
     let panicked = |_| Err(Failure::new(opsel_ops::ErrorKind::Failed, "the command ended in a panic"));
-    let result = catch_unwind(AssertUnwindSafe(|| dispatch(&cli, &mut out))).unwrap_or_else(panicked);
-    let exit = result.unwrap_or_else(|failure| failure.report(is_check, &mut out));
-    ExitCode::from(exit as u8)
+    let result = catch_unwind(AssertUnwindSafe(|| dispatch(cli, out))).unwrap_or_else(panicked);
+    result.unwrap_or_else(|failure| failure.report(is_check, out)) as u8
+}
+
+impl Cli {
+    fn timeout(&self) -> Option<u64> {
+        match &self.command {
+            Command::Conform(args) => args.timeout.seconds,
+            Command::Gate(args) => args.timeout.seconds,
+            Command::Diff(args) => args.timeout.seconds,
+            Command::Matrix(args) => args.timeout.seconds,
+            _ => None,
+        }
+    }
 }
 
 fn dispatch(cli: &Cli, out: &mut Output) -> Result<Exit, Failure> {

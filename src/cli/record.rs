@@ -22,13 +22,23 @@ pub(super) struct RecordFlags {
 impl RecordFlags {
     /// Runs `work` with the recording that the flags ask for. A run that fails is recorded too.
     pub(super) fn around<T>(&self, context: &Context, work: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
+        self.around_with(context, work, |_| None)
+    }
+
+    /// The same, for work whose result may have the `stats` to print.
+    pub(super) fn around_with<T>(
+        &self,
+        context: &Context,
+        work: impl FnOnce() -> Result<T, Failure>,
+        stats: impl FnOnce(&T) -> Option<Stats>,
+    ) -> Result<T, Failure> {
         let trace = self.trace.as_deref().map(Trace::create).transpose()?.map(Rc::new);
         if let Some(trace) = &trace {
             context.observe(vec![trace.clone()])?;
         }
         let result = work();
         if self.stats {
-            output::to_stderr(&stats_table(&context.stats()));
+            output::to_stderr(&stats_table(&result.as_ref().ok().and_then(stats).unwrap_or_else(|| context.stats())));
         }
         let saved = trace.map_or(Ok(()), |trace| trace.finish());
         let value = result?;

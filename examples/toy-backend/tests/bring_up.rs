@@ -34,8 +34,8 @@ fn each_provider_takes_one_op_off_the_list_of_what_is_missing() {
 #[test]
 fn diff_checks_the_providers_inside_a_model() {
     let (code, report) = toy(&["diff"]);
-    // 15 products and 4 sums in each of 12 passes.
-    assert!(code == Some(0) && report.contains("PASS: 228 calls on the device"), "{report}");
+    // 14 products and 4 sums in each of 13 passes, and the logits of 12.
+    assert!(code == Some(0) && report.contains("PASS: 246 calls on the device"), "{report}");
 }
 
 #[test]
@@ -44,7 +44,7 @@ fn it_runs_a_gguf_file_though_it_has_never_heard_of_one() {
     let (_, report) = toy(&model);
     assert!(report.contains("prompts passed: 16 of 16"), "{report}");
     let (code, report) = toy(&["diff", model[1]]);
-    assert!(code == Some(0) && report.contains("PASS: 228 calls on the device"), "{report}");
+    assert!(code == Some(0) && report.contains("PASS: 246 calls on the device"), "{report}");
 }
 
 #[test]

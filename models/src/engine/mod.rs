@@ -232,6 +232,16 @@ impl Engine {
         Batch::new(self, requests)
     }
 
+    /// Runs `work` with a prefill chunk of at most this many tokens, and at least 1.
+    #[doc(hidden)]
+    pub fn with_chunk_of_at_most<T>(&mut self, tokens: usize, work: impl FnOnce(&mut Self) -> T) -> T {
+        let own = self.options.prefill_chunk;
+        self.options.prefill_chunk = tokens.clamp(1, own);
+        let result = work(self);
+        self.options.prefill_chunk = own;
+        result
+    }
+
     /// The model's declared calls, on the RoPE path that was asked for, with the engine's own `GreedyArgmax`.
     pub fn op_counts(&self) -> &OpCounts {
         &self.spec.op_counts

@@ -1,19 +1,19 @@
 //! Finds the element where a device is furthest from the reference.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::ShadowKv;
+use super::{Bias, ShadowKv};
 use crate::host::Access;
 use crate::{Context, Host, HostTensor, KvCache, Op, Output, Precision, Result, Tensor};
 
 /// The worst element of a call.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Deviation {
-    /// Its error, as a fraction of the largest magnitude in its row. A NaN counts as `f32::MAX`.
+    /// Its error, as a fraction of the largest magnitude in its row. A value that is not finite counts as
+    /// `f32::MAX`.
     pub error: f32,
     /// The largest error allowed.
     pub limit: f32,
@@ -24,12 +24,29 @@ pub struct Deviation {
     /// Where it is.
     pub place: String,
     /// The reference's value.
+    #[serde(deserialize_with = "number_or_nan")]
     pub expected: f32,
     /// The device's value.
+    #[serde(deserialize_with = "number_or_nan")]
     pub found: f32,
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub bias: Bias,
+}
+
+/// JSON has `null` for what is not finite.
+fn number_or_nan<'de, D: Deserializer<'de>>(from: D) -> Result<f32, D::Error> {
+    Ok(Option::deserialize(from)?.unwrap_or(f32::NAN))
 }
 
 impl Deviation {
+    /// That of a result which equals the reference's.
+    #[doc(hidden)]
+    pub fn under(tolerance: &'static str, limit: f32, precision: Precision) -> Self {
+        let bias = Bias::default();
+        Self { error: 0.0, limit, tolerance, precision, place: String::new(), expected: 0.0, found: 0.0, bias }
+    }
+
     /// Whether the call is within its tolerance.
     pub fn is_within(&self) -> bool {
         self.error <= self.limit
@@ -43,7 +60,7 @@ impl Deviation {
 
     fn take_worst_of_row(&mut self, expected: &[f32], found: &[f32], scale: f32, place: impl Fn(usize) -> String) {
         for (col, (&expected, &found)) in expected.iter().zip(found).enumerate() {
-            if expected == found {
+            if expected == found && found.is_finite() {
                 continue;
             }
             // `min` also turns a NaN into the largest error.
@@ -57,9 +74,12 @@ impl Deviation {
 
 impl fmt::Display for Deviation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { error, limit, tolerance, precision, place, expected, found } = self;
+        let Self { error, limit, tolerance, precision, place, expected, found, .. } = self;
         if *error == 0.0 {
             return f.write_str("equal to the reference");
+        }
+        if !found.is_finite() {
+            return write!(f, "{place} is {found}, which is not finite; expected {expected}");
         }
         let error = if *error == f32::MAX { "unbounded".into() } else { format!("{error:.2e}") };
         write!(
@@ -75,8 +95,7 @@ fn largest_magnitude(row: &[f32]) -> f32 {
 
 /// The reference's result for one call. Its cache writes are in the shadow that it ran with.
 pub(crate) struct Expected {
-    inputs: Vec<(Tensor, HostTensor)>,
-    outputs: Vec<HostTensor>,
+    pub(super) outputs: Vec<HostTensor>,
     rounded_outputs: Vec<HostTensor>,
     no_error: Deviation,
     no_cache_error: Deviation,
@@ -87,43 +106,36 @@ impl Expected {
         shadow.journal.clear();
         let mut host = Host::new(context, Access::Check(shadow));
         let outputs = O::Output::host_tensors(O::reference(args, &mut host)?);
-        let (precision, inputs) = (host.precision, std::mem::take(&mut host.inputs));
+        let precision = host.precision;
         let rounded_outputs =
             if precision == Precision::Full { Vec::new() } else { O::rounded_outputs(args, &mut host)? };
-        let [no_error, no_cache_error] = [O::tolerance(args), O::cache_tolerance(args)].map(|tolerance| {
-            let (limit, tolerance) = (tolerance.limit(precision), tolerance.name());
-            Deviation { error: 0.0, limit, tolerance, precision, place: String::new(), expected: 0.0, found: 0.0 }
-        });
-        Ok(Self { inputs, outputs, rounded_outputs, no_error, no_cache_error })
+        let [no_error, no_cache_error] = [O::tolerance(args), O::cache_tolerance(args)]
+            .map(|it| Deviation::under(it.name(), it.limit(precision), precision));
+        Ok(Self { outputs, rounded_outputs, no_error, no_cache_error })
     }
 
     /// Compares the outputs, and the whole of each cache that the reference wrote to: a stray write can land anywhere.
     pub(crate) fn compare(&self, context: &Context, outputs: &[&Tensor], shadow: &ShadowKv) -> Result<Deviation> {
-        let mut all = vec![self.no_error.clone()];
+        let (mut worst, mut bias) = (self.no_error.clone(), Bias::default());
+        let mut take = |part: Deviation| {
+            bias += part.bias;
+            if part.is_worse_than(&worst) {
+                worst = part;
+            }
+        };
         for (index, (output, expected)) in outputs.iter().zip(&self.outputs).enumerate() {
             let name = if outputs.len() > 1 { format!("output {index}, ") } else { String::new() };
             let found = context.download_uncounted(output)?;
-            let allowed = [expected].into_iter().chain(self.rounded_outputs.get(index));
-            all.extend(allowed.map(|it| self.deviation(&name, it, &found)).min_by(|a, b| a.error.total_cmp(&b.error)));
+            let exact = self.deviation(&name, expected, &found);
+            let rounded = self.rounded_outputs.get(index).map(|rounded| self.deviation(&name, rounded, &found));
+            take(rounded.filter(|rounded| rounded.error < exact.error).unwrap_or(exact));
         }
-        let written: BTreeMap<_, _> = shadow.journal.iter().map(|write| (write.cache.0.id, &write.cache)).collect();
-        for cache in written.values() {
-            let mut worst = self.no_cache_error.clone();
-            compare_cache(context, cache, shadow, &mut worst)?;
-            all.push(worst);
+        for cache in shadow.written() {
+            let mut stored = self.no_cache_error.clone();
+            compare_cache(context, cache, shadow, &mut stored)?;
+            take(stored);
         }
-        Ok(all
-            .into_iter()
-            .reduce(|worst, it| if it.is_worse_than(&worst) { it } else { worst })
-            .unwrap_or_else(|| self.no_error.clone()))
-    }
-
-    /// Whether the input tensors still hold what the reference read.
-    pub(super) fn inputs_are_intact(&self, context: &Context) -> Result<bool> {
-        let is_intact = |(tensor, before): &(Tensor, HostTensor)| {
-            Ok(**context.download_uncounted(tensor)?.bytes() == **before.bytes())
-        };
-        self.inputs.iter().map(is_intact).find(|intact| !matches!(intact, Ok(true))).unwrap_or(Ok(true))
+        Ok(Deviation { bias, ..worst })
     }
 
     fn deviation(&self, name: &str, expected: &HostTensor, found: &HostTensor) -> Deviation {
@@ -131,6 +143,7 @@ impl Expected {
         for (row, (wanted, found)) in expected.floats().chunks(cols).zip(found.floats().chunks(cols)).enumerate() {
             let scale = if expected.dtype().is_float() { largest_magnitude(wanted) } else { 1.0 };
             worst.take_worst_of_row(wanted, found, scale, |col| format!("{name}element [{row}, {col}]"));
+            worst.bias.add_row(wanted, found, scale);
         }
         worst
     }

@@ -3,13 +3,17 @@
 
 use std::fmt;
 
-use rand::{Rng, RngCore};
+use rand::{Rng, RngCore, SeedableRng};
+use rand_xoshiro::Xoshiro256PlusPlus;
 
 use super::Trial;
 use crate::{
     AffineWeight, Bytes, DType, GgmlType, HostTensor, HostWeight, Result, Sequence, Shape, Step, Tensor, Weight,
     WeightRole,
 };
+
+/// A weight of this many elements is drawn once for all rounds and providers of its case.
+const SHARED_FROM: usize = 1 << 19;
 
 /// A way that a checkpoint stores a matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,12 +89,12 @@ impl Trial<'_> {
     pub fn tensor_of(&mut self, rows: usize, cols: usize, mut values: Vec<f32>) -> Result<Tensor> {
         let dtype = self.activation_dtype();
         values.iter_mut().for_each(|value| *value = dtype.round(*value));
-        self.context.upload(&HostTensor::from_f32(Shape::new(rows, cols), values)?)
+        self.stage(&HostTensor::from_f32(Shape::new(rows, cols), values)?)
     }
 
     /// A tensor of these ids.
     pub fn ids_of(&mut self, rows: usize, cols: usize, ids: Vec<u32>) -> Result<Tensor> {
-        self.context.upload(&HostTensor::from_u32(Shape::new(rows, cols), ids)?)
+        self.stage(&HostTensor::from_u32(Shape::new(rows, cols), ids)?)
     }
 
     /// The input of a product. One term in a long sum is within rounding, unless it is large: each row's ends are, so
@@ -127,6 +131,24 @@ impl Trial<'_> {
 
     /// A weight whose values have a deviation near 0.05, before the device has seen it.
     pub fn host_weight(&mut self, shape: Shape, format: WeightFormat) -> Result<HostWeight> {
+        if shape.elements() < SHARED_FROM {
+            return self.draw_weight(shape, format);
+        }
+        let index = self.shared_weights_used;
+        self.shared_weights_used += 1;
+        let wanted = format!("{format}{shape}");
+        if self.shared_weights.get(index).is_none_or(|(made, _)| *made != wanted) {
+            let own =
+                std::mem::replace(&mut self.rng, Xoshiro256PlusPlus::seed_from_u64(self.shared_seed ^ index as u64));
+            let weight = self.draw_weight(shape, format);
+            self.rng = own;
+            self.shared_weights.truncate(index);
+            self.shared_weights.push((wanted, weight?));
+        }
+        Ok(self.shared_weights[index].1.clone())
+    }
+
+    fn draw_weight(&mut self, shape: Shape, format: WeightFormat) -> Result<HostWeight> {
         let (bits, group_size, dtype) = match format {
             WeightFormat::Affine(bits, group_size, dtype) => (bits, group_size, dtype),
             WeightFormat::Ggml(kind) => return self.ggml_weight(shape, kind),

@@ -81,10 +81,20 @@ impl Trial<'_> {
             }
         }
         for (block, data) in pool.into_iter().enumerate() {
-            self.context.write_kv_uncounted(&cache, block, &data)?;
-            self.shadow.write(&cache, block, data, dtype);
+            self.fill_block(&cache, block, data)?;
         }
         Ok(PagedCache { cache, window: paging.window, tables })
+    }
+
+    pub(super) fn fill_block(&mut self, cache: &KvCache, block: usize, data: KvBlock) -> Result<()> {
+        self.context.write_kv_uncounted(cache, block, &data)?;
+        self.shadow.write(cache, block, data, cache.layout().dtype);
+        Ok(())
+    }
+
+    /// `spans`, with each sequence that has begun moved on by the round.
+    pub(crate) fn moved(&self, spans: &[(usize, usize)]) -> Vec<(usize, usize)> {
+        spans.iter().map(|&(first, len)| (first + if first > 0 { self.round() } else { 0 }, len)).collect()
     }
 
     /// Caches that hold random keys and values up to where each of `spans` starts, and the step that writes the rest.
@@ -93,6 +103,7 @@ impl Trial<'_> {
         groups: &[Paging],
         spans: &[(usize, usize)],
     ) -> Result<(Vec<PagedCache>, Step)> {
+        let spans = &self.moved(spans);
         let lengths: Vec<_> = spans.iter().map(|(first, len)| first + len).collect();
         let cache = |&paging: &Paging| {
             let width = paging.kv_heads * paging.head_dim;

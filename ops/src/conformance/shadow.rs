@@ -1,6 +1,6 @@
 //! A checker's own copy of the caches.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use crate::{Context, DType, KvBlock, KvCache, Result};
 
@@ -37,6 +37,28 @@ impl ShadowKv {
 
     pub(crate) fn read(&self, cache: &KvCache, block: usize) -> KvBlock {
         self.get(cache, block).cloned().unwrap_or_else(|| KvBlock::filled(cache.layout(), f32::NAN))
+    }
+
+    pub(super) fn before_the_call(&self, cache: &KvCache, block: usize) -> KvBlock {
+        match self.journal.iter().find(|write| write.cache.0.id == cache.0.id && write.block == block) {
+            Some(write) => write.before.clone().unwrap_or_else(|| KvBlock::filled(cache.layout(), f32::NAN)),
+            None => self.read(cache, block),
+        }
+    }
+
+    /// The caches that the call wrote to.
+    pub(super) fn written(&self) -> impl Iterator<Item = &KvCache> {
+        self.journal.iter().map(|write| (write.cache.0.id, &write.cache)).collect::<BTreeMap<_, _>>().into_values()
+    }
+
+    /// Takes back the call's writes.
+    pub(crate) fn undo(&mut self) {
+        for Write { cache, block, before } in self.journal.drain(..).rev() {
+            match before {
+                Some(before) => self.blocks.insert((cache.0.id, block), before),
+                None => self.blocks.remove(&(cache.0.id, block)),
+            };
+        }
     }
 
     /// Stores `data` as a cache of `dtype` would.

@@ -30,6 +30,7 @@ impl FusedOp for AddNorm {
     const NAME: &'static str = "AddNorm";
     type Args<'a> = AddNormArgs<'a>;
     type Output = (Tensor, Tensor);
+    crate::exportable!(AddNormArgs { a, b, weight, epsilon });
 
     #[inline]
     fn decompose(args: &AddNormArgs<'_>, parts: &mut Parts<'_, '_>) -> Result<(Tensor, Tensor)> {

@@ -28,6 +28,7 @@ impl FusedOp for GatedProjection {
     const NAME: &'static str = "GatedProjection";
     type Args<'a> = GatedProjectionArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(GatedProjectionArgs { x, gate, up });
 
     #[inline]
     fn decompose(args: &GatedProjectionArgs<'_>, parts: &mut Parts<'_, '_>) -> Result<Tensor> {

@@ -20,7 +20,7 @@ pub use rotate_and_cache::{Angles, RotateAndCache, RotateAndCacheArgs};
 pub use site::{FusedSite, Part};
 
 use self::parts::Mode;
-use crate::conformance::{Case, Tolerance};
+use crate::conformance::{Case, Restorer, Saver, Tolerance, not_exportable};
 use crate::selector::Spec;
 use crate::{Host, HostTensor, Op, Output, Result};
 
@@ -43,6 +43,16 @@ pub trait FusedOp: 'static {
 
     /// Its seeded conformance cases.
     fn cases() -> Vec<Case>;
+
+    #[doc(hidden)]
+    fn save(_args: &Self::Args<'_>, _to: &mut Saver<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    #[doc(hidden)]
+    fn restore(_from: &mut Restorer<'_, '_, '_>) -> Result<()> {
+        Err(not_exportable(Self::NAME))
+    }
 }
 
 impl<F: FusedOp> Op for F {
@@ -76,6 +86,14 @@ impl<F: FusedOp> Op for F {
 
     fn cases() -> Vec<Case> {
         <F as FusedOp>::cases()
+    }
+
+    fn save(args: &F::Args<'_>, to: &mut Saver<'_>) -> Result<()> {
+        <F as FusedOp>::save(args, to)
+    }
+
+    fn restore(from: &mut Restorer<'_, '_, '_>) -> Result<()> {
+        <F as FusedOp>::restore(from)
     }
 }
 

@@ -26,6 +26,7 @@ impl FusedOp for Projections {
     const NAME: &'static str = "Projections";
     type Args<'a> = ProjectionsArgs<'a>;
     type Output = Vec<Tensor>;
+    crate::exportable!(ProjectionsArgs { x, weights });
 
     #[inline]
     fn decompose(args: &ProjectionsArgs<'_>, parts: &mut Parts<'_, '_>) -> Result<Vec<Tensor>> {

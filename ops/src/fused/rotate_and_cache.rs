@@ -61,6 +61,7 @@ impl FusedOp for RotateAndCache {
     const NAME: &'static str = "RotateAndCache";
     type Args<'a> = RotateAndCacheArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(RotateAndCacheArgs { queries, keys, values, norms, epsilon, angles, cache, step });
 
     #[inline]
     fn decompose(args: &RotateAndCacheArgs<'_>, parts: &mut Parts<'_, '_>) -> Result<Tensor> {
@@ -120,7 +121,8 @@ fn check(trial: &mut Trial<'_>, heads: usize, paging: Paging, norms: bool, direc
     let (groups, step) = trial.caches_to_write(&[paging], &spans(trial.block_size()))?;
     let mut tensor = |cols| trial.tensor(step.rows(), cols, 1.0);
     let (queries, keys, values) = (tensor(heads * head_dim)?, tensor(width)?, tensor(width)?);
-    let (frequencies, positions) = (RopeFrequencies::for_case(head_dim, norms)?, step.max_position() + 1);
+    let (frequencies, positions) =
+        (RopeFrequencies::for_case(head_dim, norms)?, step.max_position() + 3 - trial.round() as u32);
     let table = (!direct).then(|| trial.tensor_of(positions as usize, head_dim, frequencies.cos_sin(0..positions)));
     let table = table.transpose()?;
     let angles = table.as_ref().map_or(Angles::Direct(&frequencies), Angles::Table);

@@ -60,8 +60,7 @@ impl Operands {
         let mut unused = ShadowKv::default();
         let mut host = Host::new(context, Access::Check(&mut unused));
         O::reference(args, &mut host)?;
-        let tensors = host.inputs.into_iter().map(|(tensor, _)| tensor).collect();
-        Ok(Self { tensors, weights: host.weights, ..Self::default() })
+        Ok(Self { tensors: host.inputs, weights: host.weights, ..Self::default() })
     }
 }
 

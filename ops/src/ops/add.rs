@@ -26,6 +26,7 @@ impl Op for Add {
     const NAME: &'static str = "Add";
     type Args<'a> = AddArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(AddArgs { a, b });
 
     #[inline]
     fn validate(args: &AddArgs<'_>) -> Result<TensorSpec> {

@@ -27,6 +27,7 @@ impl Op for Embedding {
     const NAME: &'static str = "Embedding";
     type Args<'a> = EmbeddingArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(EmbeddingArgs { table, step });
 
     #[inline]
     fn validate(args: &EmbeddingArgs<'_>) -> Result<TensorSpec> {
@@ -80,9 +81,10 @@ impl Op for Embedding {
 
 /// Looks up the last row, then the first, then random ones.
 fn check_tokens(trial: &mut Trial<'_>, table: &Weight, count: usize) -> Result<()> {
-    let vocabulary = table.shape().rows();
+    let (vocabulary, round) = (table.shape().rows(), trial.round());
     let random = std::iter::repeat_with(|| trial.below(vocabulary));
-    let tokens = [vocabulary - 1, 0].into_iter().chain(random).take(count).map(|token| token as u32).collect();
+    let tokens =
+        [vocabulary - 1, 0].into_iter().chain(random).skip(round).take(count).map(|token| token as u32).collect();
     let step = Step::new(vec![Sequence::new(tokens, 0)], trial.block_size())?;
     trial.check::<Embedding>(EmbeddingArgs::new(table, &step))
 }

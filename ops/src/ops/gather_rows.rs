@@ -32,6 +32,7 @@ impl Op for GatherRows {
     const NAME: &'static str = "GatherRows";
     type Args<'a> = GatherRowsArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(GatherRowsArgs { x, rows, step });
 
     #[inline]
     fn validate(args: &GatherRowsArgs<'_>) -> Result<TensorSpec> {
@@ -58,6 +59,7 @@ impl Op for GatherRows {
         let case = |id: &str, tokens: usize, cols: usize, rows: Vec<u32>| {
             Case::new(format!("{tokens}x{cols}-{id}"), move |trial| {
                 let x = trial.tensor(tokens, cols, 1.0)?;
+                let rows: Vec<_> = rows.iter().map(|row| (row + trial.round() as u32) % tokens as u32).collect();
                 trial.check::<Self>(GatherRowsArgs::new(&x, &rows))
             })
         };

@@ -26,6 +26,7 @@ impl Op for GreedyArgmax {
     const NAME: &'static str = "GreedyArgmax";
     type Args<'a> = GreedyArgmaxArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(GreedyArgmaxArgs { logits });
 
     #[inline]
     fn validate(args: &GreedyArgmaxArgs<'_>) -> Result<TensorSpec> {

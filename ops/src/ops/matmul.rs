@@ -31,6 +31,7 @@ impl Op for Matmul {
     const NAME: &'static str = "Matmul";
     type Args<'a> = MatmulArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(MatmulArgs { x, weight });
 
     #[inline]
     fn validate(args: &MatmulArgs<'_>) -> Result<TensorSpec> {

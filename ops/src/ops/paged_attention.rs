@@ -56,6 +56,7 @@ impl Op for PagedAttention {
     const NAME: &'static str = "PagedAttention";
     type Args<'a> = PagedAttentionArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(PagedAttentionArgs { queries, cache, step, scale, window });
 
     #[inline]
     fn validate(args: &PagedAttentionArgs<'_>) -> Result<TensorSpec> {
@@ -151,6 +152,11 @@ impl Op for PagedAttention {
             window_edge(8),
             window_edge(33),
             window_edge(4096).real_shape().large(),
+            case("ragged", (4, 2, 96), None, |_| vec![(0, 5), (70, 1)]),
+            case("ragged", (2, 1, 160), None, |_| vec![(0, 5), (70, 1)]),
+            case("ragged", (2, 2, 192), Some(8), |_| vec![(0, 5), (70, 1)]),
+            case("ragged", (2, 1, 224), None, |_| vec![(0, 5), (70, 1)]),
+            case("ragged", (4, 1, 256), None, |_| vec![(0, 5), (70, 1)]),
             case("prefill-70", SMOLLM2, None, |_| vec![(0, 70)]).real_shape(),
             case("ragged", SMOLLM2, None, |block| vec![(block + 5, 19), (300, 1), (0, 3)]).real_shape(),
             case("decode-batch", SMOLLM2, None, |_| (0..16).map(|sequence| (5 * sequence, 1)).collect()).real_shape(),
@@ -201,7 +207,7 @@ impl Batch {
     }
 
     fn check(&self, trial: &mut Trial<'_>) -> Result<()> {
-        let (spans, (heads, kv_heads, head_dim)) = ((self.spans)(trial.block_size()), self.heads);
+        let (spans, (heads, kv_heads, head_dim)) = (trial.moved(&(self.spans)(trial.block_size())), self.heads);
         let (lengths, width): (Vec<_>, _) =
             (spans.iter().map(|(first, len)| first + len).collect(), kv_heads * head_dim);
         // The first feature of each head carries the scores' offset.

@@ -37,6 +37,7 @@ impl Op for ReshapeAndCache {
     const NAME: &'static str = "ReshapeAndCache";
     type Args<'a> = ReshapeAndCacheArgs<'a>;
     type Output = ();
+    crate::exportable!(ReshapeAndCacheArgs { keys, values, cache, step });
 
     #[inline]
     fn validate(args: &ReshapeAndCacheArgs<'_>) -> Result<()> {
@@ -78,6 +79,7 @@ impl Op for ReshapeAndCache {
             case("first-slot", 1, 1, |_| vec![(0, 1)]),
             case("inside-a-block", 3, 24, |_| vec![(3, 5)]),
             case("whole-block", 2, 32, |block| vec![(block, block)]),
+            case("wide-head", 1, 256, |_| vec![(3, 5)]),
             case("block-ends", 2, 64, |block| vec![(block - 1, 1), (block, 1), (0, 1), (block + 1, 1)]),
             grouped_case("contiguous", vec![Paging { contiguous: true, ..plain }], |block| {
                 vec![(block - 1, block + 7)]

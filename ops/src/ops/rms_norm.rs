@@ -30,6 +30,7 @@ impl Op for RmsNorm {
     const NAME: &'static str = "RmsNorm";
     type Args<'a> = RmsNormArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(RmsNormArgs { x, weight, epsilon });
 
     #[inline]
     fn validate(args: &RmsNormArgs<'_>) -> Result<TensorSpec> {

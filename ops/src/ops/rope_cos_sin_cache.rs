@@ -26,6 +26,7 @@ impl Op for RopeCosSinCache {
     const NAME: &'static str = "RopeCosSinCache";
     type Args<'a> = RopeCosSinCacheArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(RopeCosSinCacheArgs { frequencies, positions });
 
     fn validate(args: &RopeCosSinCacheArgs<'_>) -> Result<TensorSpec> {
         if !(1..=u32::MAX as usize).contains(&args.positions) {

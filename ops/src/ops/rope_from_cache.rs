@@ -29,6 +29,7 @@ impl Op for RopeFromCache {
     const NAME: &'static str = "RopeFromCache";
     type Args<'a> = RopeFromCacheArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(RopeFromCacheArgs { x, table, step });
 
     #[inline]
     fn validate(args: &RopeFromCacheArgs<'_>) -> Result<TensorSpec> {
@@ -55,7 +56,8 @@ impl Op for RopeFromCache {
 
     fn cases() -> Vec<Case> {
         rotation::cases(|trial, x, frequencies, step| {
-            let positions = step.max_position() + 1;
+            // As many rows in every round, where the positions move by up to 2.
+            let positions = step.max_position() + 3 - trial.round() as u32;
             let table =
                 trial.tensor_of(positions as usize, frequencies.head_dim(), frequencies.cos_sin(0..positions))?;
             trial.check::<Self>(RopeFromCacheArgs::new(x, &table, step))

@@ -31,6 +31,7 @@ impl Op for RopeNeox {
     const NAME: &'static str = "RopeNeox";
     type Args<'a> = RopeNeoxArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(RopeNeoxArgs { x, frequencies, step });
 
     #[inline]
     fn validate(args: &RopeNeoxArgs<'_>) -> Result<TensorSpec> {

@@ -100,7 +100,7 @@ pub(super) fn cases(check: fn(&mut Trial<'_>, &Tensor, &RopeFrequencies, &Step) 
     let case = |name: &str, heads: usize, head_dim: usize, spans: &'static [(usize, usize)]| {
         let scaled = name == "scaled";
         Case::new(format!("h{heads}-d{head_dim}-{name}"), move |trial| {
-            let step = trial.step(spans)?;
+            let step = trial.step(&trial.moved(spans))?;
             let x = trial.tensor(step.rows(), heads * head_dim, 1.0)?;
             check(trial, &x, &RopeFrequencies::for_case(head_dim, scaled)?, &step)
         })
@@ -110,6 +110,7 @@ pub(super) fn cases(check: fn(&mut Trial<'_>, &Tensor, &RopeFrequencies, &Step) 
         case("prefill-31", 3, 24, &[(0, 31)]),
         case("prefill-32", 2, 32, &[(0, 32)]),
         case("chunk-33", 1, 96, &[(31, 33)]),
+        case("wide-head", 2, 256, &[(40, 3)]),
         case("scaled", 2, 64, &[(500, 5)]),
         case("position-131071", 1, 32, &[(131_070, 2)]),
         case("decode", 9, 64, &[(301, 1)]).real_shape(),

@@ -26,6 +26,7 @@ impl Op for SiluAndMul {
     const NAME: &'static str = "SiluAndMul";
     type Args<'a> = SiluAndMulArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(SiluAndMulArgs { gate, up });
 
     #[inline]
     fn validate(args: &SiluAndMulArgs<'_>) -> Result<TensorSpec> {

@@ -1,33 +1,36 @@
 //! The parity gate: a model's choices and log-probs against an oracle's, with the backend proof.
 
+mod diagnosis;
 mod goldens;
 mod pair;
+mod phase;
 mod report;
 mod score;
 
 use std::path::Path;
-use std::slice;
-use std::time::{Duration, Instant};
 
-use opsel_models::{Checkpoint, Engine, EngineOptions, Request, Token};
-use opsel_ops::{Context, Error, REFERENCE_DEVICE, Result};
+use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
+use opsel_ops::{Context, Error, Precision, REFERENCE_DEVICE, Result};
 
+pub use self::diagnosis::Diagnosis;
+use self::diagnosis::Failure;
 use self::goldens::GoldenPrompt;
 pub use self::goldens::Goldens;
 use self::pair::Pair;
 pub use self::pair::PairResult;
+pub use self::phase::BatchedPhase;
+use self::phase::{Phase, forced, one_at_a_time};
 pub use self::report::{Bootstrap, GateReport};
 pub use self::score::{Agreement, PromptResult};
+pub(crate) use self::score::{COMPARED, logprob_limit, nats};
 use crate::file::error_in;
-use crate::prompts::{self, STEPS};
+use crate::prompts::{self, BATCH, STEPS};
 use crate::verdict::{require_own_providers, require_real_numbers};
 use crate::{BackendProof, Verdict, lane_name};
 
-/// A gate that has run this long says where it is after each prompt.
-const QUIET_FOR: Duration = Duration::from_secs(10);
-
-/// Runs 16 prompts, one at a time on one pool of blocks, for 16 tokens each. At each step it notes the device's own
-/// choice and log-probs, and then feeds the oracle's token, so that every position can be compared.
+/// Runs 16 prompts, one at a time on one pool of blocks, for 16 tokens each, and then as one ragged batch. At each step
+/// it notes the device's own choice and log-probs, and then feeds the oracle's token, so that every position can be
+/// compared. Observers see the first phase, which then runs again without them.
 ///
 /// Without `goldens` the oracle is the `reference` device, which checks the providers but not the model's wiring.
 /// Nothing else may have run on `context`, since the proof reads all of its stats.
@@ -53,29 +56,47 @@ pub fn gate(
     let warnings = crate::blind_spots::warn(checkpoint, prompts.iter().map(|golden| golden.prompt_ids.len()));
     let pair = goldens.and_then(Goldens::folder).map(|folder| Pair::open(folder, &lane)).transpose()?.flatten();
 
-    let forced = |golden: &GoldenPrompt| Request::forced(golden.prompt_ids.clone(), golden.token_ids.clone());
-    let requests: Vec<_> = prompts.iter().map(|golden| forced(golden).with_logprobs(true)).collect();
-    let mut engine = Engine::load(context, checkpoint, &options.clone().max_batch(1), &requests)?;
-    let results = one_at_a_time(&mut engine, &requests, |index, steps| PromptResult::new(&prompts[index], steps))?;
+    let options = &options.clone().max_batch(BATCH);
+    let mut engine = Engine::load(context, checkpoint, options, &forced(&prompts))?;
+    let mut results = Phase::OneAtATime.run(&mut engine, &prompts)?;
     let (stats, precision) = (context.stats(), context.precision());
-    let mut proof = BackendProof::new(engine.op_counts(), engine.usage(), &stats);
+    let prove = |engine: &Engine| BackendProof::new(engine.op_counts(), engine.usage(), &context.stats());
+    let mut proof = prove(&engine);
 
-    let pair = match pair {
-        None => None,
-        Some(pair) => {
-            let tokens = free_run(&mut engine, &greedy(prompts.iter().map(|golden| golden.prompt_ids.clone())))?;
-            // The report keeps the counts of the gate proper, unless only the free run breaks the proof.
-            let with_free_run = BackendProof::new(engine.op_counts(), engine.usage(), &context.stats());
-            if proof.holds && !with_free_run.holds {
-                proof = with_free_run;
-            }
-            Some(pair.compare(&tokens))
+    // What an observer waits for cannot go wrong in the ways that it does in a plain run.
+    let observed_passes = context.is_observed().then(|| count_passes(&results, precision) == results.len());
+    let (pair, batched, diagnosis) = context.observing(Vec::new(), || {
+        if observed_passes == Some(true) {
+            results = Phase::OneAtATime.run(&mut engine, &prompts)?;
         }
-    };
+        let greedy = greedy(prompts.iter().map(|golden| golden.prompt_ids.clone()));
+        let pair = pair.map(|pair| free_run(&mut engine, &greedy).map(|tokens| pair.compare(&tokens))).transpose()?;
+        // The report keeps the counts of the gate proper, unless only a later run breaks the proof.
+        if proof.holds && !prove(&engine).holds {
+            proof = prove(&engine);
+        }
+        let together = Phase::Batched.run(&mut engine, &prompts)?;
+        let batched =
+            BatchedPhase { passed: count_passes(&together, precision), results: together, proof: prove(&engine) };
+
+        let failing = prompts.iter().zip(&results).filter(|(_, result)| result.failure(precision).is_some());
+        let mut failing: Vec<_> = failing.map(|(golden, _)| golden.clone()).collect();
+        failing.sort_by_key(|golden| golden.prompt_ids.len());
+        let (phase, prompts) = match (failing.is_empty(), batched.passed == prompts.len()) {
+            (true, true) => return Ok((pair, batched, None)),
+            (true, false) => (Phase::Batched, prompts.clone()),
+            (false, _) => (Phase::OneAtATime, failing),
+        };
+        let failure = Failure { checkpoint, options, phase, prompts, precision };
+        let diagnosis = failure.diagnose(context, engine, oracle != REFERENCE_DEVICE)?;
+        let observed_passes = observed_passes.filter(|_| matches!(phase, Phase::OneAtATime));
+        Result::<_>::Ok((pair, batched, Some(Diagnosis { observed_passes, ..diagnosis })))
+    })?;
 
     let with = |agreement| results.iter().filter(|result| result.agreement == agreement).count();
-    let passed = results.iter().filter(|result| result.failure(precision).is_none()).count();
-    let holds = passed == results.len() && proof.holds && pair.as_ref().is_none_or(|pair| pair.holds);
+    let passed = count_passes(&results, precision);
+    let holds =
+        diagnosis.is_none() && proof.holds && batched.proof.holds && pair.as_ref().is_none_or(|pair| pair.holds);
     Ok(GateReport {
         verdict: if holds { Verdict::Pass } else { Verdict::Fail },
         architecture: checkpoint.architecture(),
@@ -98,7 +119,13 @@ pub fn gate(
         proof,
         stats,
         warnings,
+        batched,
+        diagnosis,
     })
+}
+
+fn count_passes(results: &[PromptResult], precision: Precision) -> usize {
+    results.iter().filter(|result| result.failure(precision).is_none()).count()
 }
 
 /// Writes the device's free-running tokens to `folder`, for the oracle script to make the lane's golden pair from.
@@ -135,21 +162,4 @@ fn greedy(prompts: impl IntoIterator<Item = Vec<u32>>) -> Vec<Request> {
 
 fn free_run(engine: &mut Engine, requests: &[Request]) -> Result<Vec<Vec<u32>>> {
     one_at_a_time(engine, requests, |_, steps| steps.iter().map(|token| token.id).collect())
-}
-
-fn one_at_a_time<T>(
-    engine: &mut Engine,
-    requests: &[Request],
-    digest: impl Fn(usize, &[Token]) -> T,
-) -> Result<Vec<T>> {
-    let start = Instant::now();
-    let run = |(index, request)| {
-        let mut steps = Vec::new();
-        engine.generate(slice::from_ref(request), |token| steps.push(token.clone()))?;
-        if start.elapsed() > QUIET_FOR {
-            tracing::info!("prompt {} of {} is done", index + 1, requests.len());
-        }
-        Ok(digest(index, &steps))
-    };
-    requests.iter().enumerate().map(run).collect()
 }

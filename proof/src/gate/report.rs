@@ -7,15 +7,17 @@ use opsel_ops::{DeviceInfo, Precision, REFERENCE_DEVICE, Stats};
 use serde::Serialize;
 
 use super::goldens::LONG;
+use super::phase::CHUNK;
 use super::score::{COMPARED, logprob_limit, nats};
-use super::{PairResult, PromptResult};
+use super::{BatchedPhase, Diagnosis, PairResult, PromptResult};
+use crate::prompts::BATCH;
 use crate::{BackendProof, JunitCase, Verdict};
 
 /// The result of [`gate`](crate::gate()). Its `Display` is the report that `opsel gate` prints.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct GateReport {
-    /// A pass needs every prompt, the backend proof, and the golden pair if there is one.
+    /// A pass needs every prompt and the backend proof in both phases, and the golden pair if there is one.
     pub verdict: Verdict,
     /// The model's architecture.
     pub architecture: &'static str,
@@ -54,14 +56,18 @@ pub struct GateReport {
     pub pair: Option<PairResult>,
     /// Whether the device did the work.
     pub proof: BackendProof,
-    /// The counts of the 16 prompts, without a pair's free run.
+    /// The counts of the 16 prompts, run once and one at a time.
     pub stats: Stats,
     /// The mistakes that this checkpoint cannot show, each of which was also logged.
     pub warnings: Vec<String>,
+    /// The second phase. The fields above describe the first.
+    pub batched: BatchedPhase,
+    /// Where to look, when a prompt failed in either.
+    pub diagnosis: Option<Diagnosis>,
 }
 
 impl GateReport {
-    /// A JUnit case for each prompt, for the proof and for the pair.
+    /// A JUnit case for each prompt, for the proof, for the pair and for the batched phase.
     pub fn junit(&self) -> Vec<JunitCase> {
         let class = format!("gate.{}", self.lane);
         let case = |name: &str, failure: Option<String>| JunitCase::checked(&class, name, failure.as_deref());
@@ -72,7 +78,32 @@ impl GateReport {
             .zip(1..)
             .map(|(result, n)| case(&format!("prompt {n}"), result.failure(self.precision)));
         let pair = self.pair.as_ref().map(|pair| case("golden pair", joined(&pair.problems)));
-        prompts.chain([case("backend proof", joined(&self.proof.problems))]).chain(pair).collect()
+        let batched = case("batched phase", joined(&self.batched_problems()));
+        prompts.chain([case("backend proof", joined(&self.proof.problems))]).chain(pair).chain([batched]).collect()
+    }
+
+    /// The prompts that failed in the batch, and what broke the proof there if it held before.
+    pub(crate) fn batched_problems(&self) -> Vec<String> {
+        let failed = |(result, n): (&PromptResult, usize)| {
+            Some(format!("prompt {n} ({} tokens): {}", result.prompt_tokens, result.failure(self.precision)?))
+        };
+        let unproved = self.batched.proof.problems.iter().filter(|_| self.proof.holds).cloned();
+        self.batched.results.iter().zip(1..).filter_map(failed).chain(unproved).collect()
+    }
+
+    /// The kind of `diff` that can show this failure.
+    fn hint(&self) -> String {
+        let failing = self.results.iter().filter(|result| result.failure(self.precision).is_some());
+        let in_batch = self.batched.results.iter().filter(|result| result.failure(self.precision).is_some());
+        let shortest = [failing.map(|it| it.prompt_tokens).min(), in_batch.map(|it| it.prompt_tokens).min()];
+        match (&self.diagnosis, shortest[0].or(shortest[1])) {
+            (Some(Diagnosis { reference_passes: Some(false), .. }), _) => {
+                "; `diff --goldens` with the same goldens names the first wrong module".to_owned()
+            }
+            (_, Some(len @ 71..)) => format!("; `diff --prompt-len {}` names the first wrong op", len.min(320)),
+            (_, Some(_)) => "; `diff` names the first wrong op".to_owned(),
+            (_, None) => String::new(),
+        }
     }
 }
 
@@ -119,11 +150,21 @@ impl fmt::Display for GateReport {
             writeln!(f, "golden pair of `{}`: none, so no free run was checked", self.lane)?;
         }
         write!(f, "{}", self.proof)?;
-        let hint = if passed < prompts { "; `diff` names the first wrong op" } else { "" };
+        let (batched, problems) = (self.batched.passed, self.batched_problems());
+        let state = if self.batched.proof.holds { "holds" } else { "does not hold" };
+        writeln!(
+            f,
+            "in batches of up to {BATCH} and chunks of {CHUNK}: {batched} of {prompts} passed, the proof {state}"
+        )?;
+        if passed == prompts {
+            problems.iter().try_for_each(|problem| writeln!(f, "  {problem}"))?;
+        }
+        self.diagnosis.iter().try_for_each(|diagnosis| write!(f, "{diagnosis}"))?;
+        let (batch, hint) = (if problems.is_empty() { "" } else { ", the batched phase fails" }, self.hint());
         let (proof, banner) = (if self.proof.holds { "holds" } else { "does not hold" }, self.verdict.banner());
         let pair =
             if self.pair.as_ref().is_some_and(|pair| !pair.holds) { ", the golden pair does not hold" } else { "" };
-        writeln!(f, "{banner}: {passed} of {prompts} prompts, the backend proof {proof}{pair}{hint}")
+        writeln!(f, "{banner}: {passed} of {prompts} prompts, the backend proof {proof}{pair}{batch}{hint}")
     }
 }
 

@@ -9,7 +9,7 @@ use super::goldens::GoldenPrompt;
 /// A choice this close to the oracle's best is a near-tie.
 pub(super) const NEAR_TIE_NATS: f32 = 0.5;
 /// How many of the oracle's best tokens have their log-probs compared.
-pub(super) const COMPARED: usize = 5;
+pub(crate) const COMPARED: usize = 5;
 
 /// How a prompt's choices agree with the oracle's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -47,7 +47,7 @@ pub struct PromptResult {
 }
 
 /// The limit on a prompt's log-prob error, and which error it limits.
-pub(super) fn logprob_limit(precision: Precision) -> (f32, &'static str) {
+pub(crate) fn logprob_limit(precision: Precision) -> (f32, &'static str) {
     if precision == Precision::Full { (0.05, "largest") } else { (0.25, "mean") }
 }
 
@@ -108,6 +108,6 @@ fn passes_over_its_best(token: &Token) -> bool {
     row.get(token.argmax as usize).is_some_and(|chosen| row.iter().any(|other| other > chosen))
 }
 
-pub(super) fn nats(error: f32) -> String {
+pub(crate) fn nats(error: f32) -> String {
     if error < 1e30 { format!("{error:.4} nats") } else { "not a number".to_owned() }
 }

@@ -21,9 +21,9 @@ use serde::Serialize;
 use self::evidence::Evidence;
 use self::inputs::Embedded;
 use self::plan::{Lane, Plan};
-use crate::Verdict;
 use crate::file::write_whole;
 use crate::quote::one_line;
+use crate::{InProcess, Runner, Verdict};
 
 const PAGE: &str = "matrix.md";
 const EVIDENCE: &str = "matrix/evidence";
@@ -33,6 +33,7 @@ pub struct Matrix {
     root: PathBuf,
     plan: Plan,
     embedded: Vec<Embedded>,
+    runner: &'static dyn Runner,
 }
 
 /// The result of recording a lane or of checking the matrix.
@@ -54,13 +55,23 @@ pub struct MatrixReport {
 impl Matrix {
     /// Reads `matrix/lanes.json` under `root`.
     pub fn open(root: &Path) -> Result<Self> {
-        Ok(Self { root: root.to_owned(), plan: Plan::read(&root.join(plan::FILE))?, embedded: Vec::new() })
+        Ok(Self {
+            root: root.to_owned(),
+            plan: Plan::read(&root.join(plan::FILE))?,
+            embedded: Vec::new(),
+            runner: &InProcess,
+        })
     }
 
     /// Lets the plan name a checkpoint in memory as `embedded:NAME`, given its files and the text of its goldens.
     pub fn embed(mut self, name: &'static str, files: &[(&'static str, &'static [u8])], goldens: &'static str) -> Self {
         self.embedded.push(Embedded { name, files: files.to_vec(), goldens });
         self
+    }
+
+    #[doc(hidden)]
+    pub fn runner(self, runner: &'static dyn Runner) -> Self {
+        Self { runner, ..self }
     }
 
     /// The text of `matrix.md`, from the evidence as it stands.

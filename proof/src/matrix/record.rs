@@ -13,7 +13,7 @@ use super::{EVIDENCE, Matrix, MatrixReport};
 use crate::file::error_in;
 use crate::quote::one_line;
 use crate::verdict::require_own_providers;
-use crate::{ConformOptions, Verdict, conform, gate, lane_name};
+use crate::{ConformOptions, Verdict, conform_with, gate, lane_name};
 
 impl Matrix {
     /// Runs the lane that `options` opens here, and writes its evidence and the page.
@@ -83,7 +83,7 @@ impl Matrix {
     /// `blank` with the results of one part. Each gets a context of its own, since a proof reads all of its stats.
     pub(super) fn run_part(&self, options: &ContextOptions, part: &str, blank: &Evidence) -> Result<Evidence> {
         tracing::info!("lane {}: {}", blank.lane, one_line(part));
-        let (context, mut evidence) = (Context::open(options)?, blank.clone());
+        let (context, mut evidence) = (self.runner.open(options)?, blank.clone());
         if let Some(model) = self.plan.models.iter().find(|model| model.name == part) {
             // Hashed first, a file that changes during the run makes its result stale.
             let inputs_sha256 = Some(self.inputs_sha256(model, &blank.device, blank.info.platform)?);
@@ -91,11 +91,11 @@ impl Matrix {
             let result = ModelResult { inputs_sha256, checkpoint_sha256, ..self.gate_model(&context, model)? };
             evidence.models.insert(part.to_owned(), result);
         } else {
-            let report = conform(&context, &ConformOptions::default())?;
+            let report = conform_with(&context, &ConformOptions::default(), self.runner)?;
             tracing::info!("{report}");
             (evidence.ops, evidence.ops_sha256) = (OpResult::by_op(&report), Some(OPS_SHA256.to_owned()));
         }
-        context.close().map(|()| evidence)
+        self.runner.close(&context).map(|()| evidence)
     }
 
     fn gate_model(&self, context: &Context, model: &Model) -> Result<ModelResult> {

@@ -53,6 +53,7 @@ impl Op for ExpertMatmul {
     const NAME: &'static str = "ExpertMatmul";
     type Args<'a> = ExpertMatmulArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(ExpertMatmulArgs { x, experts, ids });
 
     #[inline]
     fn validate(args: &ExpertMatmulArgs<'_>) -> Result<TensorSpec> {

@@ -9,7 +9,8 @@ use crate::{Error, Host, HostTensor, Op, Result, Tensor, TensorSpec};
 pub struct Gelu;
 
 /// How [`Gelu`] computes `Φ`. The results differ by up to 0.0005.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum GeluForm {
     /// `(1 + erf(x / √2)) / 2`.
     Exact,
@@ -45,6 +46,7 @@ impl Op for Gelu {
     const NAME: &'static str = "Gelu";
     type Args<'a> = GeluArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(GeluArgs { x, form, up });
 
     #[inline]
     fn validate(args: &GeluArgs<'_>) -> Result<TensorSpec> {

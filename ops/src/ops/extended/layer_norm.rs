@@ -31,6 +31,7 @@ impl Op for LayerNorm {
     const NAME: &'static str = "LayerNorm";
     type Args<'a> = LayerNormArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(LayerNormArgs { x, weight, bias, epsilon });
 
     #[inline]
     fn validate(args: &LayerNormArgs<'_>) -> Result<TensorSpec> {

@@ -37,6 +37,7 @@ impl Op for MixExperts {
     const NAME: &'static str = "MixExperts";
     type Args<'a> = MixExpertsArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(MixExpertsArgs { outputs, logits, ids, normalise });
 
     #[inline]
     fn validate(args: &MixExpertsArgs<'_>) -> Result<TensorSpec> {

@@ -25,6 +25,7 @@ impl Op for PositionEmbedding {
     const NAME: &'static str = "PositionEmbedding";
     type Args<'a> = PositionEmbeddingArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(PositionEmbeddingArgs { table, step });
 
     #[inline]
     fn validate(args: &PositionEmbeddingArgs<'_>) -> Result<TensorSpec> {

@@ -31,6 +31,7 @@ impl Op for RopePartial {
     const NAME: &'static str = "RopePartial";
     type Args<'a> = RopePartialArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(RopePartialArgs { x, head_dim, table, step });
 
     #[inline]
     fn validate(args: &RopePartialArgs<'_>) -> Result<TensorSpec> {

@@ -28,6 +28,7 @@ impl Op for RouteExperts {
     const NAME: &'static str = "RouteExperts";
     type Args<'a> = RouteExpertsArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(RouteExpertsArgs { logits, chosen });
 
     #[inline]
     fn validate(args: &RouteExpertsArgs<'_>) -> Result<TensorSpec> {

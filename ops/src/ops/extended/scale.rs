@@ -26,6 +26,7 @@ impl Op for Scale {
     const NAME: &'static str = "Scale";
     type Args<'a> = ScaleArgs<'a>;
     type Output = Tensor;
+    crate::exportable!(ScaleArgs { x, factor });
 
     #[inline]
     fn validate(args: &ScaleArgs<'_>) -> Result<TensorSpec> {

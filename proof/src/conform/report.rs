@@ -1,48 +1,19 @@
-//! Every available provider of a device, against the reference, on each op's seeded cases.
+//! What `conform` found.
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::PathBuf;
 
-use opsel_ops::conformance::{Deviation, Outcome};
-use opsel_ops::{Context, ContextOptions, DeviceInfo, Platform, Result, registry};
-use serde::Serialize;
+use opsel_ops::conformance::Deviation;
+use opsel_ops::{Context, DeviceInfo};
+use serde::{Deserialize, Serialize};
 
-use crate::verdict::require_own_providers;
-use crate::{JunitCase, Verdict};
+use crate::{Biased, JunitCase, Verdict, shell_word};
 
-/// Which cases to run.
-#[derive(Clone, Debug, Default)]
-pub struct ConformOptions {
-    op: Option<String>,
-    case: Option<String>,
-    large: bool,
-    command: Option<String>,
-}
-
-impl ConformOptions {
-    /// Only the cases of this op.
-    pub fn op(self, op: impl Into<String>) -> Self {
-        Self { op: Some(op.into()), ..self }
-    }
-
-    /// Only the cases with this id.
-    pub fn case(self, case: impl Into<String>) -> Self {
-        Self { case: Some(case.into()), ..self }
-    }
-
-    /// Has a simulator run the large cases too. Any other platform always does.
-    pub fn large(self, large: bool) -> Self {
-        Self { large, ..self }
-    }
-
-    /// The start of the command that a failure gives for running its case alone.
-    pub fn command(self, command: impl Into<String>) -> Self {
-        Self { command: Some(command.into()), ..self }
-    }
-}
+const UNREACHED: &str = "it skipped every case, so nothing checked it";
 
 /// How a provider did on a case.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum CaseStatus {
@@ -76,7 +47,7 @@ pub struct CaseResult {
     pub rerun: Option<String>,
 }
 
-/// The result of [`conform`]. Its `Display` is the report that `opsel conform` prints.
+/// The result of [`conform`](crate::conform()). Its `Display` is the report that `opsel conform` prints.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ConformReport {
@@ -99,102 +70,46 @@ pub struct ConformReport {
     pub without_provider: Vec<&'static str>,
     /// The large cases that a simulator left out, as op and id.
     pub not_run: Vec<(&'static str, String)>,
+    /// The specialists and fused providers that took no case, as op and provider.
+    pub unreached: Vec<(&'static str, &'static str)>,
+    /// Providers whose errors lean one way. They have not failed.
+    pub biased: Vec<Biased>,
+    /// The folder that holds the first failing call.
+    pub exported: Option<PathBuf>,
     /// Every result.
     pub results: Vec<CaseResult>,
 }
 
-/// Runs the cases on every available provider of the device, not only on the one that the selector would pick.
-pub fn conform(context: &Context, options: &ConformOptions) -> Result<ConformReport> {
-    let ops = options.op.as_deref().map_or(Ok(registry::ops()), |name| registry::op(name).map(|op| vec![op]))?;
-    require_own_providers(context)?;
-    let (device, info, providers) = (context.device_name(), context.info(), context.providers());
-    let command = options.command.clone().unwrap_or_else(|| format!("opsel conform --device {device}"));
-    let is_slow = info.platform == Platform::Simulator;
-    let (mut results, mut without_provider, mut not_run) = (Vec::new(), Vec::new(), Vec::new());
-    for op in ops {
-        if !providers.iter().any(|status| status.op == op.name() && status.available) {
-            without_provider.extend((!op.is_fused()).then(|| op.name()));
-            continue;
-        }
-        for case in op.cases().iter().filter(|case| options.case.as_deref().is_none_or(|id| id == case.id())) {
-            if is_slow && case.is_large() && !options.large && options.case.is_none() {
-                not_run.push((op.name(), case.id().to_owned()));
-                continue;
-            }
-            if is_slow {
-                // An error inside a simulator can end the process, and then this line says where.
-                tracing::info!("{} {}", op.name(), case.id());
-            }
-            results.extend(
-                case.run(op.name(), context)
-                    .into_iter()
-                    .filter(|(_, outcome)| !matches!(outcome, Outcome::Skipped))
-                    .map(|(provider, outcome)| {
-                        let (status, worst, reason) = classify(outcome);
-                        let rerun = format!("{command} --op {} --case {}", op.name(), case.id());
-                        let (op, real_shape, rerun) =
-                            (op.name(), case.is_real_shape(), (status == CaseStatus::Failed).then_some(rerun));
-                        CaseResult {
-                            op,
-                            provider,
-                            case: case.id().to_owned(),
-                            real_shape,
-                            status,
-                            worst,
-                            reason,
-                            rerun,
-                        }
-                    }),
-            );
-        }
-    }
-    let with = |status| results.iter().filter(move |result: &&CaseResult| result.status == status);
-    let (passed, failed) = (with(CaseStatus::Passed).count(), with(CaseStatus::Failed).count());
-    Ok(ConformReport {
-        verdict: Verdict::of(passed, failed),
-        declined: with(CaseStatus::Declined).count(),
-        declined_at_real_shapes: with(CaseStatus::Declined).filter(|result| result.real_shape).count(),
-        device,
-        info,
-        passed,
-        failed,
-        without_provider,
-        not_run,
-        results,
-    })
-}
-
-/// The whole suite as one call in a backend's own `#[test]`.
-///
-/// # Panics
-/// With the report, unless the device opens, some case passes, none fails, and none at a real model's shape is declined.
-#[track_caller]
-pub fn assert_conforms(device: &str) -> ConformReport {
-    let report = Context::open(&ContextOptions::new(device)).and_then(|context| {
-        let report = conform(&context, &ConformOptions::default())?;
-        context.close().map(|()| report)
-    });
-    match report {
-        Ok(report) if report.verdict == Verdict::Pass && report.declined_at_real_shapes == 0 => report,
-        Ok(report) => panic!("{report}"),
-        Err(error) => panic!("{error}"),
-    }
-}
-
-fn classify(outcome: Outcome) -> (CaseStatus, Option<Deviation>, Option<String>) {
-    match outcome {
-        Outcome::Passed(worst) => (CaseStatus::Passed, Some(worst), None),
-        Outcome::Declined(reason) => (CaseStatus::Declined, None, Some(reason)),
-        Outcome::Wrong { arguments, deviation, .. } => {
-            let reason = format!("{deviation}; with {arguments}");
-            (CaseStatus::Failed, Some(deviation), Some(reason))
-        }
-        Outcome::Error(reason) => (CaseStatus::Failed, None, Some(reason)),
-        other => (CaseStatus::Failed, None, Some(format!("{other:?}"))),
-    }
-}
-
 impl ConformReport {
+    pub(super) fn empty(context: &Context) -> Self {
+        Self {
+            verdict: Verdict::NotGated,
+            device: context.device_name(),
+            info: context.info(),
+            passed: 0,
+            failed: 0,
+            declined: 0,
+            declined_at_real_shapes: 0,
+            without_provider: Vec::new(),
+            not_run: Vec::new(),
+            unreached: Vec::new(),
+            biased: Vec::new(),
+            exported: None,
+            results: Vec::new(),
+        }
+    }
+
+    pub(super) fn add(&mut self, result: CaseResult) {
+        *match result.status {
+            CaseStatus::Passed => &mut self.passed,
+            CaseStatus::Failed => &mut self.failed,
+            CaseStatus::Declined => &mut self.declined,
+        } += 1;
+        self.declined_at_real_shapes += usize::from(result.status == CaseStatus::Declined && result.real_shape);
+        self.verdict = Verdict::of(self.passed, self.failed);
+        self.results.push(result);
+    }
+
     /// A JUnit case for each result. Declines and cases left out are skips.
     pub fn junit(&self) -> Vec<JunitCase> {
         let result = |result: &CaseResult| {
@@ -211,6 +126,11 @@ impl ConformReport {
         let mut cases: Vec<_> = self.results.iter().map(result).collect();
         cases.extend(self.not_run.iter().map(|(op, id)| JunitCase::skipped(op, id, "too large for a simulator")));
         cases.extend(self.without_provider.iter().map(|op| JunitCase::skipped(op, "all", "no available provider")));
+        cases.extend(
+            self.unreached
+                .iter()
+                .map(|(op, provider)| JunitCase::skipped(&format!("{op}.{provider}"), "all", UNREACHED)),
+        );
         if self.verdict == Verdict::NotGated {
             cases.push(JunitCase::not_run("conform", "no case ran"));
         }
@@ -249,6 +169,13 @@ impl fmt::Display for ConformReport {
         }
         for (op, case) in &self.not_run {
             writeln!(f, "not run: {op} {case}: too large for a simulator, unless --large asks for it")?;
+        }
+        for (op, provider) in &self.unreached {
+            writeln!(f, "not reached: {op} {provider}: {UNREACHED}")?;
+        }
+        self.biased.iter().try_for_each(|biased| writeln!(f, "{biased}"))?;
+        if let Some(folder) = &self.exported {
+            writeln!(f, "exported the first failing call; run it again with --from {}", shell_word(folder))?;
         }
         if !self.without_provider.is_empty() {
             writeln!(f, "no available provider: {}", self.without_provider.join(", "))?;

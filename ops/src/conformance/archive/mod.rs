@@ -1,0 +1,162 @@
+//! One call as plain named data, which can leave the process and run again.
+
+mod arguments;
+
+use std::any::Any;
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+pub use self::arguments::Argument;
+use super::{Expected, ShadowKv, Trial};
+use crate::{Bytes, Context, DType, Error, HostTensor, KvBlock, KvCache, Op, Result, Shape, Tensor};
+
+/// Lets `--export` write an op's arguments, and `conform --from` read them. Inside the `impl` of [`Op`] or
+/// [`FusedOp`](crate::fused::FusedOp), name every field: `exportable!(AddArgs { a, b });`
+#[macro_export]
+macro_rules! exportable {
+    ($args:ident { $($field:ident),+ $(,)? }) => {
+        fn save(args: &Self::Args<'_>, to: &mut $crate::conformance::Saver<'_>) -> $crate::Result<()> {
+            $($crate::conformance::Argument::save(&args.$field, stringify!($field), to)?;)+
+            Ok(())
+        }
+
+        fn restore(from: &mut $crate::conformance::Restorer<'_, '_, '_>) -> $crate::Result<()> {
+            let args = $args { $($field: $crate::conformance::Argument::load(stringify!($field), from)?),+ };
+            from.trial.check::<Self>(args)
+        }
+    };
+}
+
+/// Little-endian, row-major elements of a type that has its safetensors name.
+#[doc(hidden)]
+#[derive(Clone)]
+pub struct Array {
+    pub dtype: String,
+    pub shape: Vec<usize>,
+    pub bytes: Bytes,
+}
+
+/// A call's arguments under their fields' names, and its results under `expected.` and `found.`.
+#[doc(hidden)]
+#[derive(Clone, Default)]
+pub struct Archive {
+    pub arrays: BTreeMap<String, Array>,
+    pub values: Map<String, Value>,
+}
+
+impl Archive {
+    /// The call that `shadow` saw last. It has no `outputs` if the provider gave none.
+    pub(crate) fn of<O: Op>(
+        context: &Context,
+        args: &O::Args<'_>,
+        expected: &Expected,
+        outputs: Option<&[&Tensor]>,
+        shadow: &ShadowKv,
+    ) -> Result<Self> {
+        let mut saver = Saver { context, shadow, archive: Self::default() };
+        O::save(args, &mut saver)?;
+        let mut archive = saver.archive;
+        for (index, tensor) in expected.outputs.iter().enumerate() {
+            archive.put(format!("expected.{index}"), tensor);
+        }
+        for (index, tensor) in outputs.unwrap_or_default().iter().enumerate() {
+            archive.put(format!("found.{index}"), &context.download_uncounted(tensor)?);
+        }
+        for cache in shadow.written() {
+            archive.put_cache("expected.cache", cache, |block| Ok(shadow.read(cache, block)))?;
+            if outputs.is_some() {
+                archive.put_cache("found.cache", cache, |block| context.read_kv_uncounted(cache, block))?;
+            }
+        }
+        Ok(archive)
+    }
+
+    fn put(&mut self, name: String, tensor: &HostTensor) {
+        let (dtype, shape) =
+            (tensor.dtype().to_string().to_uppercase(), vec![tensor.shape().rows(), tensor.shape().cols()]);
+        self.arrays.insert(name, Array { dtype, shape, bytes: tensor.bytes().clone() });
+    }
+
+    fn put_cache(&mut self, name: &str, cache: &KvCache, read: impl Fn(usize) -> Result<KvBlock>) -> Result<()> {
+        let layout = cache.layout();
+        let (keys, values): (Vec<_>, Vec<_>) =
+            (0..layout.blocks).map(|block| read(block).map(|it| (it.keys, it.values))).collect::<Result<_>>()?;
+        for (part, blocks) in [("keys", keys), ("values", values)] {
+            let shape = vec![layout.blocks, layout.block_size, layout.kv_heads, layout.head_dim];
+            self.arrays.insert(
+                format!("{name}.{part}"),
+                Array { dtype: "F32".into(), shape, bytes: Bytes::new(blocks.concat()) },
+            );
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, name: &str, value: impl Serialize) -> Result<()> {
+        self.values.insert(name.to_owned(), serde_json::to_value(value).map_err(|error| malformed(name, error))?);
+        Ok(())
+    }
+
+    fn array(&self, name: &str) -> Result<&Array> {
+        self.arrays.get(name).ok_or_else(|| malformed(name, "no such tensor"))
+    }
+
+    /// The array of this name, with all its dimensions but the first as one.
+    fn tensor(&self, name: &str) -> Result<HostTensor> {
+        let Array { dtype, shape, bytes } = self.array(name)?;
+        let known = [DType::F32, DType::F16, DType::BF16, DType::U32].into_iter();
+        let dtype = known
+            .into_iter()
+            .find(|it| it.to_string().eq_ignore_ascii_case(dtype))
+            .ok_or_else(|| malformed(name, format!("the type {dtype}")))?;
+        let (rows, rest) = shape.split_first().ok_or_else(|| malformed(name, "no dimensions"))?;
+        HostTensor::new(Shape::new(*rows, rest.iter().copied().fold(1, usize::saturating_mul)), dtype, bytes.clone())
+    }
+
+    fn value<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        let value = self.values.get(name).ok_or_else(|| malformed(name, "no such value"))?;
+        T::deserialize(value).map_err(|error| malformed(name, error))
+    }
+}
+
+fn malformed(name: &str, cause: impl std::fmt::Display) -> Error {
+    Error::input(format!("the exported argument `{name}`: {cause}"))
+}
+
+#[doc(hidden)]
+pub struct Saver<'a> {
+    context: &'a Context,
+    shadow: &'a ShadowKv,
+    archive: Archive,
+}
+
+#[doc(hidden)]
+pub struct Restorer<'a, 'r, 't> {
+    pub trial: &'r mut Trial<'t>,
+    archive: &'a Archive,
+    kept: &'a Kept,
+}
+
+/// Owns what restored arguments borrow.
+#[derive(Default)]
+struct Kept(OnceCell<Box<(Box<dyn Any>, Kept)>>);
+
+impl<'a> Restorer<'a, '_, '_> {
+    fn keep<T: 'static>(&mut self, value: T) -> Result<&'a T> {
+        let (value, rest) = &**self.kept.0.get_or_init(|| Box::new((Box::new(value), Kept::default())));
+        self.kept = rest;
+        crate::erased::typed(&**value)
+    }
+}
+
+/// Checks the call in `archive`.
+pub(crate) fn restore<O: Op>(archive: &Archive, trial: &mut Trial<'_>) -> Result<()> {
+    O::restore(&mut Restorer { trial, archive, kept: &Kept::default() })
+}
+
+pub(crate) fn not_exportable(op: &str) -> Error {
+    Error::input(format!("{op} does not say how to store its arguments: see `exportable!`"))
+}

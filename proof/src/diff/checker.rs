@@ -1,0 +1,70 @@
+//! Holds each call of a run to the reference.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use opsel_ops::conformance::{Archive, ShadowKv};
+use opsel_ops::{CallEvent, Error, HOST_PROVIDER, Observer, Result};
+
+use super::CheckedCall;
+use crate::bias::Biases;
+
+#[derive(Default)]
+pub(super) struct Findings {
+    shadow: ShadowKv,
+    pub(super) calls: usize,
+    pub(super) fallbacks: usize,
+    pub(super) first_wrong: Option<CheckedCall>,
+    pub(super) archive: Option<Archive>,
+    pub(super) worst: BTreeMap<(&'static str, &'static str), CheckedCall>,
+    pub(super) biases: Biases,
+    /// Every call after the set-up.
+    pub(super) sequence: Vec<CheckedCall>,
+}
+
+pub(super) struct Checker {
+    findings: RefCell<Findings>,
+    keeps_the_wrong_call: bool,
+}
+
+impl Checker {
+    pub(super) fn new(keeps_the_wrong_call: bool) -> Self {
+        Self { findings: RefCell::default(), keeps_the_wrong_call }
+    }
+
+    pub(super) fn end_set_up(&self) {
+        self.findings.borrow_mut().sequence.clear();
+    }
+
+    pub(super) fn take(&self) -> Findings {
+        self.findings.take()
+    }
+}
+
+impl Observer for Checker {
+    fn observe(&self, call: &CallEvent<'_>) -> Result<()> {
+        let findings = &mut *self.findings.borrow_mut();
+        *if call.provider() == HOST_PROVIDER { &mut findings.fallbacks } else { &mut findings.calls } += 1;
+        call.wait()?;
+        let (deviation, op, provider) = (call.compare(&mut findings.shadow)?, call.op(), call.provider());
+        if !deviation.is_within() && !deviation.expected.is_finite() {
+            let (site, value) = (call.site(), deviation.expected);
+            return Err(Error::input(format!(
+                "the reference itself gives {value} for {op} at {site}: check the weights"
+            )));
+        }
+        let (site, step, arguments) = (call.site().to_owned(), call.step(), call.arguments());
+        let checked = CheckedCall { op, provider, site, step, arguments, deviation };
+        if !checked.deviation.is_within() {
+            findings.archive = self.keeps_the_wrong_call.then(|| call.archive(&mut findings.shadow)).transpose()?;
+            findings.first_wrong = Some(checked);
+            return Err(Error::device("the call is beyond its tolerance"));
+        }
+        findings.biases.add(op, provider, checked.deviation.bias);
+        if findings.worst.get(&(op, provider)).is_none_or(|worst| checked.deviation.is_worse_than(&worst.deviation)) {
+            findings.worst.insert((op, provider), checked.clone());
+        }
+        findings.sequence.push(checked);
+        Ok(())
+    }
+}

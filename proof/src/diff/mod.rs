@@ -1,0 +1,111 @@
+//! Names the first call of a model that is wrong: by itself, or when nothing waits for the calls before it.
+
+mod checker;
+mod free_run;
+mod layers;
+mod report;
+mod work;
+
+use std::path::Path;
+use std::rc::Rc;
+
+use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
+use opsel_ops::{Context, ContextOptions, REFERENCE_DEVICE, Result};
+
+use self::checker::Checker;
+pub use self::free_run::FreeRun;
+use self::free_run::FreeRunner;
+pub use self::layers::LayerError;
+use self::layers::Residuals;
+pub use self::report::{CheckedCall, DiffReport};
+use self::work::Work;
+use crate::verdict::require_own_providers;
+use crate::{Verdict, export, prompts};
+
+/// The gate's long prompt for this checkpoint, which has up to 320 tokens.
+pub fn long_prompt(checkpoint: &Checkpoint) -> Result<Vec<u32>> {
+    Ok(prompts::for_checkpoint(checkpoint)?.pop().unwrap_or_default())
+}
+
+/// The starts of some other prompts of the gate, each of another length, to make a batch as large as the gate's.
+#[doc(hidden)]
+pub fn short_prompts(checkpoint: &Checkpoint) -> Result<Vec<Vec<u32>>> {
+    let prompts = prompts::for_checkpoint(checkpoint)?.into_iter().zip(1..prompts::BATCH);
+    Ok(prompts.map(|(prompt, len)| prompt.into_iter().take(len).collect()).collect())
+}
+
+/// Runs `requests` on the device and replays each call on the reference, until one is beyond its tolerance.
+///
+/// The reference gets the device's own input tensors, so an error does not spread to later calls and the first wrong
+/// call is the culprit. Weights come from the checkpoint and keys and values from a cache of its own, so that a bad
+/// upload or a bad write shows too. It takes the context's observer hook.
+///
+/// When every call is right, it runs the same tokens on the reference device, to see how error adds up, and on the
+/// device again with nothing waiting between calls.
+pub fn diff(
+    context: &Context,
+    checkpoint: &Checkpoint,
+    requests: &[Request],
+    options: &EngineOptions,
+) -> Result<DiffReport> {
+    diff_and_export(context, checkpoint, requests, options, None)
+}
+
+#[doc(hidden)]
+pub fn diff_and_export(
+    context: &Context,
+    checkpoint: &Checkpoint,
+    requests: &[Request],
+    options: &EngineOptions,
+    folder: Option<&Path>,
+) -> Result<DiffReport> {
+    require_own_providers(context)?;
+    context.observe(Vec::new())?;
+    let (checker, residuals) = (Rc::new(Checker::new(folder.is_some())), Rc::new(Residuals::default()));
+    let run = context.observing(vec![checker.clone(), residuals.clone()], || {
+        let mut engine = Engine::load(context, checkpoint, options, requests)?;
+        checker.end_set_up();
+        let (work, tokens) = Work::first_run(&mut engine, requests)?;
+        Result::<_>::Ok((engine, work, tokens))
+    });
+    let found = checker.take();
+    let mut report = DiffReport {
+        verdict: Verdict::of(found.calls, usize::from(found.first_wrong.is_some())),
+        device: context.device_name(),
+        info: context.info(),
+        calls: found.calls,
+        fallbacks: found.fallbacks,
+        first_wrong: found.first_wrong,
+        worst: found.worst.into_values().collect(),
+        biased: found.biases.leaning(),
+        layers: Vec::new(),
+        drift: None,
+        free_run: None,
+        exported: None,
+    };
+    if let Some(CheckedCall { op, provider, site, deviation, .. }) = &report.first_wrong {
+        if let Some((folder, call)) = folder.zip(found.archive) {
+            export::write(folder, context, [op, provider, site, &deviation.to_string()], &call)?;
+            report.exported = Some(folder.to_owned());
+        }
+        return Ok(report);
+    }
+    let (mut engine, work, waited) = run?;
+    if report.verdict == Verdict::NotGated {
+        return Ok(report);
+    }
+
+    let (reference, comparer) = (Context::open(&ContextOptions::new(REFERENCE_DEVICE))?, Rc::new(residuals.comparer()));
+    let mut exact = Engine::load(&reference, checkpoint, options, requests)?;
+    let expected = reference.observing(vec![comparer.clone()], || work.run(&mut exact))?;
+    drop(exact);
+    report.layers = comparer.errors();
+
+    let waited = work::distance(&expected, &waited, context.precision());
+    report.drift = layers::drift(&report.layers, &waited);
+    let runner =
+        FreeRunner::new(context, &mut engine, (&work, checkpoint.vocab_size()), &expected, &found.sequence, &waited);
+    let (free_run, first_wrong) = runner.check()?;
+    let verdict = Verdict::of(report.calls, usize::from(free_run.problem.is_some()));
+    Ok(DiffReport { verdict, first_wrong, free_run: Some(free_run), ..report })
+}

@@ -1,0 +1,66 @@
+//! Runs a check in a child process, so that a device's crash, exit or hang costs one case, and has a name.
+//!
+//! The parent reruns its own executable with the same arguments, and never opens the device. The child does all the
+//! work and prints the report. When it dies in a case, the parent records that as the case's result and starts another,
+//! which takes every known result from the journal.
+
+mod journal;
+mod worker;
+
+use std::os::unix::process::CommandExt;
+use std::process::{self, Command, ExitStatus};
+use std::{env, io};
+
+use opsel_ops::ErrorKind;
+use opsel_ops::conformance::MAKING_INPUTS;
+use opsel_proof::Attempt;
+
+use self::journal::{Entry, Journal, Position};
+pub(super) use self::worker::Worker;
+use super::{Failure, output};
+
+/// Holds the parent's id, which tells its child from any other program that inherits the variable.
+const PARENT: &str = "OPSEL_PARENT";
+
+/// Has children do this process's command, and returns its exit code. `None` means that no child could start.
+pub(super) fn supervise() -> Result<Option<u8>, Failure> {
+    let Ok(journal) = Journal::create() else { return Ok(None) };
+    let lost = |error: io::Error| Failure::new(ErrorKind::System, format!("cannot keep the check's journal: {error}"));
+    let mut distrusted = Vec::new();
+    loop {
+        journal.clear_position().map_err(lost)?;
+        let status = run_child(&journal);
+        let (Ok(status), Some(position)) = (status, journal.position().map_err(lost)?) else { return Ok(None) };
+        let Position { in_case, doing, hung_for, exit } = position;
+        if let Some(code) = exit {
+            if status.code() == Some(code.into()) {
+                return Ok(Some(code));
+            }
+            output::to_stderr(&format!("error: after its report, the process ended with {status}\n"));
+            return Ok(Some(code.max(1)));
+        }
+        let what = match hung_for {
+            Some(seconds) => format!("hung: the device gave no answer for {seconds} s (--timeout), during {doing}"),
+            None => format!("crashed: the process ended with {status}, during {doing}"),
+        };
+        if !in_case {
+            return Err(Failure::new(ErrorKind::Failed, what));
+        }
+        // A kernel that dies while it makes another op's inputs is not that op's fault.
+        let entry = match doing.strip_prefix(MAKING_INPUTS).map(str::to_owned).filter(|op| !distrusted.contains(op)) {
+            Some(op) => {
+                distrusted.push(op.clone());
+                Entry::Distrusted(op)
+            }
+            None => Entry::Ended(Attempt::failed(what)),
+        };
+        journal.append(&entry).map_err(lost)?;
+    }
+}
+
+fn run_child(journal: &Journal) -> io::Result<ExitStatus> {
+    let mut arguments = env::args_os();
+    let mut child = Command::new(env::current_exe()?);
+    child.arg0(arguments.next().unwrap_or_default()).args(arguments).env(PARENT, process::id().to_string());
+    child.stdin(journal.for_child()?).status()
+}
