@@ -67,8 +67,8 @@ impl KvSpec {
         Self { f32, ..self }
     }
 
-    pub(crate) fn dtype(&self, context: &Context) -> DType {
-        if self.f32 { context.widest_kv_dtype() } else { context.kv_dtype() }
+    pub(crate) fn dtype(&self, context: &Context, widest: bool) -> DType {
+        if self.f32 || widest { context.widest_kv_dtype() } else { context.kv_dtype() }
     }
 }
 

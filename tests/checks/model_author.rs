@@ -53,6 +53,20 @@ fn a_model_that_rotates_unlike_the_oracle_fails_at_its_first_attention() {
 }
 
 #[test]
+fn mistakes_smaller_than_the_rounding_of_keys_are_located() {
+    let mistakes = [
+        ("tiny-gpt2", "activation_function", json!("gelu"), "the input of transformer.h.0.mlp.c_proj"),
+        ("tiny-gpt-neox", "hidden_act", json!("gelu_new"), "the input of gpt_neox.layers.0.mlp.dense_4h_to_h"),
+    ];
+    for (model, key, value, place) in mistakes {
+        let folder = copy_of(model);
+        edit(&folder.path().join("config.json"), |config| config[key] = value.clone());
+        edit(&folder.path().join("activations.json"), |it| it["provenance"]["config"][key] = value);
+        opsel_at("diff {} --goldens {}", folder.path()).exits(1).says(&format!("FAIL: layer 0, at {place}"));
+    }
+}
+
+#[test]
 fn activations_that_are_missing_broken_or_of_other_weights_are_refused() {
     opsel("diff fixtures/tiny-llama --goldens goldens/tiny-qwen3").exits(2).says("another checkpoint (tiny-qwen3)");
     let breaks: [(&str, Value, &str); 5] = [

@@ -31,6 +31,7 @@ pub struct EngineOptions {
     max_batch: Option<usize>,
     prefill_first: bool,
     allow_unlisted: bool,
+    f32_kv: bool,
 }
 
 impl Default for EngineOptions {
@@ -41,6 +42,7 @@ impl Default for EngineOptions {
             max_batch: None,
             prefill_first: false,
             allow_unlisted: false,
+            f32_kv: false,
         }
     }
 }
@@ -73,6 +75,12 @@ impl EngineOptions {
     /// Loads an architecture even if the device lists others and not this one.
     pub fn allow_unlisted(self, allow_unlisted: bool) -> Self {
         Self { allow_unlisted, ..self }
+    }
+
+    /// Keeps every layer's keys and values in `f32` if the device offers that, though the model does not ask.
+    #[doc(hidden)]
+    pub fn f32_kv(self) -> Self {
+        Self { f32_kv: true, ..self }
     }
 
     /// Refuses settings that cannot run, and an architecture that the device does not list. Loading checks this first.
@@ -196,7 +204,7 @@ impl Engine {
         ropes.iter().try_for_each(|rope| rope.build_table(plan.positions))?;
         let caches = spec.kv_layers.iter().zip(&plan.group_of_layer).map(|(layer, &group)| {
             context.kv_cache_of(
-                layer.dtype(context),
+                layer.dtype(context, options.f32_kv),
                 plan.groups[group].1 as usize,
                 layer.kv_heads,
                 layer.head_dim,

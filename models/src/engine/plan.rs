@@ -34,7 +34,8 @@ impl Plan {
                 groups.len() - 1
             });
             group_of_layer.push(group);
-            let factors = [2, groups[group].1, block_size, layer.kv_heads, layer.head_dim, layer.dtype(context).size()];
+            let element = layer.dtype(context, options.f32_kv).size();
+            let factors = [2, groups[group].1, block_size, layer.kv_heads, layer.head_dim, element];
             kv_bytes += factors.iter().map(|&factor| factor as f64).product::<f64>();
         }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use opsel_models::Checkpoint;
-use opsel_ops::{Error, Precision, Result};
+use opsel_ops::{Context, DType, Error, Precision, Result};
 use serde::Deserialize;
 
 use crate::Goldens;
@@ -15,6 +15,29 @@ const VERSION: u64 = 1;
 const UNIT: f32 = 1e-4;
 /// An honest device stays within this many times the noise that the oracle measured for its class.
 const NOISES: f32 = 4.0;
+/// What magnifies the rounding of keys to `f16` magnifies that of `f32` arithmetic too, to at most this share of it.
+const F32_NOISE: f32 = 1.0 / 32.0;
+
+/// The coarsest rounding in a pass.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Rounding {
+    /// That of `f32` arithmetic.
+    F32,
+    /// That of keys and values to `f16`.
+    Keys,
+    /// That of the reduced class.
+    Activations,
+}
+
+impl Rounding {
+    pub(super) fn of(context: &Context) -> Self {
+        match (context.precision(), context.widest_kv_dtype()) {
+            (Precision::Full, DType::F32) => Self::F32,
+            (Precision::Full, _) => Self::Keys,
+            _ => Self::Activations,
+        }
+    }
+}
 
 /// The activations that the oracle script stores beside goldens, for [`diff_modules`](crate::diff_modules).
 #[derive(Clone, Debug, Deserialize)]
@@ -75,6 +98,7 @@ pub(super) struct Sample<'a> {
     pub(super) scales: &'a [f32],
     /// Each row's values, as shares of its scale.
     pub(super) values: Vec<Vec<f32>>,
+    pub(super) rounding: Rounding,
     pub(super) limit: f32,
 }
 
@@ -106,15 +130,16 @@ impl Activations {
         Ok(Self { path, ..stored })
     }
 
-    pub(super) fn sample(&self, index: usize, precision: Precision) -> Sample<'_> {
+    pub(super) fn sample(&self, index: usize, rounding: Rounding) -> Sample<'_> {
         let Stored { width, noise, scales, values } = &self.samples[index];
         // The floors cover what the oracle's noise leaves out: the stored unit, and the order of a device's sums.
-        let limit = match precision {
-            Precision::Full => 2.0 * UNIT + NOISES * noise.full,
-            _ => 0.01 + NOISES * noise.reduced,
+        let limit = match rounding {
+            Rounding::F32 => UNIT + NOISES * F32_NOISE * noise.full,
+            Rounding::Keys => 2.0 * UNIT + NOISES * noise.full,
+            Rounding::Activations => 0.01 + NOISES * noise.reduced,
         };
         let values = values.iter().map(|row| row.iter().map(|&units| units as f32 * UNIT).collect()).collect();
-        Sample { width: *width, columns: &self.columns[width], scales, values, limit }
+        Sample { width: *width, columns: &self.columns[width], scales, values, rounding, limit }
     }
 
     /// Refuses activations of another checkpoint.

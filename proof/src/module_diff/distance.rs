@@ -1,8 +1,6 @@
 //! How far a call's result is from one of the oracle's samples, and in what way.
 
-use opsel_ops::Precision;
-
-use super::activations::Sample;
+use super::activations::{Rounding, Sample};
 use super::pass::Node;
 
 /// The model's values at a sample's rows and columns, as shares of the sample's scales.
@@ -39,7 +37,7 @@ impl Sample<'_> {
     ///
     /// Rounding can send a token to another expert, and so change its row wholly. That excuses one row in the full
     /// class, and up to half in the reduced.
-    pub(super) fn error(&self, found: &Values, precision: Precision) -> f32 {
+    pub(super) fn error(&self, found: &Values) -> f32 {
         let of_row = |(found, expected): (&Vec<f32>, &Vec<f32>)| {
             let squares: f32 = found.iter().zip(expected).map(|(found, expected)| (found - expected).powi(2)).sum();
             // `min` also turns a NaN into the largest error.
@@ -47,15 +45,15 @@ impl Sample<'_> {
         };
         let mut errors: Vec<f32> = found.iter().zip(&self.values).map(of_row).collect();
         errors.sort_unstable_by(|a, b| b.total_cmp(a));
-        let excused = if precision == Precision::Full { 1 } else { errors.len() };
+        let excused = if self.rounding == Rounding::Activations { errors.len() } else { 1 };
         if errors[0] == UNBOUNDED { UNBOUNDED } else { errors[excused.min((errors.len() - 1) / 2)] }
     }
 
     /// Names a factor or an offset that would bring `found` within the limit.
-    pub(super) fn explain(&self, found: &Values, precision: Precision) -> Option<String> {
+    pub(super) fn explain(&self, found: &Values) -> Option<String> {
         let fits = |change: &dyn Fn(usize, usize) -> f32| {
             let changed = (0..found.len()).map(|row| (0..self.columns.len()).map(|col| change(row, col)).collect());
-            self.error(&changed.collect(), precision) <= self.limit
+            self.error(&changed.collect()) <= self.limit
         };
         let dot = |a: &Values, b: &Values| a.iter().flatten().zip(b.iter().flatten()).map(|(a, b)| a * b).sum::<f32>();
         let factor = dot(found, &self.values) / dot(&self.values, &self.values);

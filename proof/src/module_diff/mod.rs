@@ -10,6 +10,7 @@ use opsel_models::{Checkpoint, EngineOptions};
 use opsel_ops::{Context, Result};
 
 pub use self::activations::Activations;
+use self::activations::Rounding;
 use self::pairing::Comparison;
 pub use self::report::{ComparedModule, ModuleDiffReport, Side};
 use crate::Verdict;
@@ -31,7 +32,7 @@ pub fn diff_modules(
     require_real_numbers(context)?;
     activations.check_source(checkpoint)?;
     let nodes = pass::record(context, checkpoint, activations, options)?;
-    let compared = pairing::compare(activations, checkpoint, &nodes, context.precision());
+    let compared = pairing::compare(activations, checkpoint, &nodes, Rounding::of(context));
     let folded = folded_samples(&compared);
     let modules: Vec<_> = compared.into_iter().filter(|it| !folded.contains(&it.sample)).map(|it| it.module).collect();
     let first_wrong = modules.iter().find(|module| module.differs()).cloned();
@@ -43,6 +44,7 @@ pub fn diff_modules(
         oracle: activations.provenance.oracle.clone(),
         oracle_version: activations.provenance.oracle_version.clone(),
         precision: context.precision(),
+        kv_dtype: context.widest_kv_dtype().to_string(),
         first_wrong,
         worst: report::worst_by_layer(&modules),
         modules,

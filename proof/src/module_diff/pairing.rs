@@ -7,10 +7,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use opsel_models::Checkpoint;
-use opsel_ops::Precision;
 
 use super::Activations;
-use super::activations::{Module, Sample};
+use super::activations::{Module, Rounding, Sample};
 use super::distance::{UNBOUNDED, Values};
 use super::pass::Node;
 use super::report::{ComparedModule, LOGITS, Side};
@@ -41,7 +40,7 @@ struct Pairing<'a> {
     names: Vec<BTreeSet<&'a str>>,
     /// The stored tensors that belong to some module.
     claimed: BTreeSet<&'a str>,
-    precision: Precision,
+    rounding: Rounding,
     /// The calls that have stood for a module, and its layer.
     paired: BTreeMap<usize, Option<usize>>,
     /// The calls whose results agree with a sample.
@@ -54,7 +53,7 @@ pub(super) fn compare(
     activations: &Activations,
     checkpoint: &Checkpoint,
     nodes: &[Node],
-    precision: Precision,
+    rounding: Rounding,
 ) -> Vec<Comparison> {
     let names_of = |node: &Node| node.weights.iter().filter_map(|weight| checkpoint.tensor_name(weight)).collect();
     let mut pairing = Pairing {
@@ -62,7 +61,7 @@ pub(super) fn compare(
         nodes,
         names: nodes.iter().map(names_of).collect(),
         claimed: activations.modules.iter().flat_map(|module| &module.tensors).map(String::as_str).collect(),
-        precision,
+        rounding,
         paired: BTreeMap::new(),
         agreeing: BTreeSet::new(),
         compared: Vec::new(),
@@ -72,7 +71,7 @@ pub(super) fn compare(
     }
     let logits = Module { name: LOGITS.into(), layer: None, tensors: Vec::new(), input: None, output: None };
     let last = nodes.last().map_or(&[][..], |argmax| &argmax.inputs);
-    let nearest = pairing.nearest(&activations.sample(activations.logits, precision), last.iter().copied());
+    let nearest = pairing.nearest(&activations.sample(activations.logits, rounding), last.iter().copied());
     pairing.push(&logits, Side::Output, activations.logits, last.first().copied(), nearest);
     pairing.compared
 }
@@ -184,7 +183,7 @@ impl<'a> Pairing<'a> {
 
     fn hint(&self, sample: &Sample<'_>, side: Side, call: usize, nearest: &Nearest) -> Option<String> {
         let name = |node: usize| format!("{} at {}", self.nodes[node].op, self.nodes[node].site);
-        if let Some(explanation) = sample.explain(&nearest.values, self.precision) {
+        if let Some(explanation) = sample.explain(&nearest.values) {
             return Some(explanation);
         }
         if side == Side::Output {
@@ -208,7 +207,7 @@ impl<'a> Pairing<'a> {
     }
 
     fn measure(&self, sample: &Sample<'_>, node: usize, values: Values) -> Nearest {
-        Nearest { node, error: sample.error(&values, self.precision), values }
+        Nearest { node, error: sample.error(&values), values }
     }
 
     fn inputs_of(&self, calls: impl IntoIterator<Item = usize>) -> impl Iterator<Item = usize> {
@@ -220,6 +219,6 @@ impl<'a> Pairing<'a> {
     }
 
     fn sample(&self, index: usize) -> Sample<'a> {
-        self.activations.sample(index, self.precision)
+        self.activations.sample(index, self.rounding)
     }
 }

@@ -58,7 +58,9 @@ impl Observer for Recorder {
     }
 }
 
-/// Runs the oracle's prompt in one unfused pass with logits for every token. The last call is the engine's own argmax.
+/// Runs the oracle's prompt in one pass with logits for every token. The last call is the engine's own argmax.
+///
+/// Nothing is fused, so that each module's output shows. Keys and values are not rounded, so that a small mistake does.
 pub(super) fn record(
     context: &Context,
     checkpoint: &Checkpoint,
@@ -66,7 +68,7 @@ pub(super) fn record(
     options: &EngineOptions,
 ) -> Result<Vec<Node>> {
     let prompt = &activations.prompt_ids;
-    let options = options.clone().prefill_chunk(prompt.len());
+    let options = options.clone().prefill_chunk(prompt.len()).f32_kv();
     let work = [Request::new(prompt.clone(), 1)];
     let mut engine = context.without_fusion(|| Engine::load(context, checkpoint, &options, &work))?;
     let (tokens, rows) = (prompt.len(), activations.rows.clone());

@@ -87,6 +87,8 @@ pub struct ModuleDiffReport {
     pub oracle_version: String,
     /// The class that set the limits.
     pub precision: Precision,
+    /// The type of the keys and values, which narrows the limits of the full class if it is `f32`.
+    pub kv_dtype: String,
     /// The first, in the oracle's order, that differs.
     pub first_wrong: Option<ComparedModule>,
     /// For each layer, and for what comes before and after them, the one that uses most of its limit.
@@ -103,9 +105,9 @@ pub(super) fn worst_by_layer(modules: &[ComparedModule]) -> Vec<ComparedModule> 
 
 impl fmt::Display for ModuleDiffReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { architecture, device, info, oracle, oracle_version, precision, .. } = self;
+        let Self { architecture, device, info, oracle, oracle_version, precision, kv_dtype, .. } = self;
         writeln!(f, "diff of {architecture}'s modules on `{device}`, on {} ({})", info.runs_on, info.platform)?;
-        writeln!(f, "oracle: {oracle} {oracle_version} in f32; limits of the {precision} class")?;
+        writeln!(f, "oracle: {oracle} {oracle_version} in f32; limits of the {precision} class, with {kv_dtype} keys")?;
         writeln!(f, "layer  worst error    limit           where")?;
         for worst in &self.worst {
             let layer = worst.layer.map(|layer| layer.to_string()).unwrap_or_default();
