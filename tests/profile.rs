@@ -162,6 +162,13 @@ fn every_call_of_a_step_is_timed_on_every_provider_with_its_work() {
     assert_eq!(call(&report["prefill"], "layers.0.attention")["flops"], 4 * 15 * 256);
 }
 
+fn a_fused_call_is_timed_beside_its_parts() {
+    let report = document(&format!("profile fixtures/tiny-qwen3 {SMALL}"), 0);
+    let fused = call(&report["decode"], "layers.0.q_proj+k_proj+v_proj");
+    assert_eq!((providers(fused).last(), &fused["flops"]), (Some(&("parts", true)), &json!(2 * 128 * 512)));
+    assert!(items(&report["decode"]["calls"]).any(|call| call["op"] == "SiluAndMul" && call["count"] == 0));
+}
+
 fn a_slower_pick_a_wrong_result_and_a_fallback_are_each_shown() {
     let report = document(&format!("profile fixtures/tiny-llama --device planted {SMALL}"), 1);
     let [prefill, decode] = ["prefill", "decode"].map(|phase| call(&report[phase], "layers.0.mlp_residual"));
@@ -194,6 +201,7 @@ fn main() -> ExitCode {
     }
     let trials = trials![
         every_call_of_a_step_is_timed_on_every_provider_with_its_work,
+        a_fused_call_is_timed_beside_its_parts,
         a_slower_pick_a_wrong_result_and_a_fallback_are_each_shown,
         work_that_cannot_run_is_refused
     ];

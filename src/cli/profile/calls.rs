@@ -7,7 +7,7 @@ use opsel_ops::conformance::Deviation;
 use opsel_ops::inspect::{Operands, PARTS, Rehearsal, Rehearser};
 use opsel_ops::{CallEvent, Context, HostWeight, Observer, Result, Tensor};
 
-use super::clock::{self, Issue, Repeated, median};
+use super::clock::{self, Issue, Repeated, least, median};
 
 /// The samples of a call in its place in a step that count, and the most that are taken.
 const FEWEST_SAMPLES: usize = 3;
@@ -16,6 +16,8 @@ const MOST_SAMPLES: usize = 9;
 const SAMPLING: Duration = Duration::from_secs(3);
 /// A call this slow has long since pushed its own first bytes out of the caches.
 const SLOW_CALL: f64 = 5e-3;
+/// A survey that has taken this long says where it is after each kind.
+const QUIET_FOR: Duration = Duration::from_secs(10);
 
 /// The calls of a step that have one op and the same arguments.
 pub(super) struct Kind {
@@ -51,8 +53,16 @@ impl Kind {
     /// A repeated call hides the wait, but finds its weights in the caches. A call in place is the other way round. So
     /// this is the time when repeated, plus what a single call in place takes over a single repeated one.
     pub(super) fn seconds(&self, way: &Timed) -> f64 {
-        let cold = self.is_in_place().then(|| median(&way.in_place) - way.repeated.alone);
-        way.repeated.batched + cold.unwrap_or(0.0).max(0.0)
+        way.repeated.batched + self.cold(way, median)
+    }
+
+    /// The same from its fastest samples. A busy machine only ever adds time.
+    pub(super) fn least_seconds(&self, way: &Timed) -> f64 {
+        way.repeated.least + self.cold(way, |samples| least(samples.iter().copied()))
+    }
+
+    fn cold(&self, way: &Timed, summary: fn(&[f64]) -> f64) -> f64 {
+        if self.is_in_place() { (summary(&way.in_place) - way.repeated.alone).max(0.0) } else { 0.0 }
     }
 
     fn is_sampled(&self) -> bool {
@@ -63,6 +73,7 @@ impl Kind {
 /// The first step that it sees is surveyed. In later ones, which must make the same calls, it samples.
 pub(super) struct Profiler {
     context: Context,
+    start: Instant,
     kinds: RefCell<Vec<Kind>>,
     /// The kind of each call of a step.
     order: RefCell<Vec<usize>>,
@@ -75,7 +86,7 @@ pub(super) struct Profiler {
 impl Profiler {
     pub(super) fn new(context: &Context) -> Self {
         let (kinds, order, next, inside) = Default::default();
-        Self { context: context.clone(), kinds, order, next, inside }
+        Self { context: context.clone(), start: Instant::now(), kinds, order, next, inside }
     }
 
     /// Takes steps, which this must be observing, until it has seen enough or `step` says that there are no more.
@@ -96,6 +107,9 @@ impl Profiler {
             Some(index) => index,
             None => {
                 let kind = self.context.observing(Vec::new(), || self.measure(call, arguments))?;
+                if self.start.elapsed() > QUIET_FOR {
+                    tracing::info!("{} {} is checked and timed", kind.op, kind.shape);
+                }
                 self.kinds.borrow_mut().push(kind);
                 self.kinds.borrow().len() - 1
             }

@@ -84,7 +84,7 @@ fn stream(call: impl Fn(usize) -> Result<(u64, f64)>) -> Result<f64> {
 fn seconds(context: &Context, issue: Issue<'_>) -> Result<f64> {
     // A device may take more than one call to settle on a weight's layout.
     clock::batch(context, 2, issue)?;
-    Ok(clock::repeat(context, &[issue])?[0].batched)
+    Ok(clock::repeat(context, &[issue])?[0].least)
 }
 
 fn filled(context: &Context, rows: usize, cols: usize) -> Result<HostTensor> {

@@ -23,6 +23,8 @@ pub(super) struct Repeated {
     pub(super) alone: f64,
     /// In the size of batch where it is fastest.
     pub(super) batched: f64,
+    /// In the fastest batch of any round.
+    pub(super) least: f64,
 }
 
 /// Issues `calls` calls and waits once. Gives the seconds for each, and the last one's outputs.
@@ -54,7 +56,8 @@ pub(super) fn repeat(context: &Context, issues: &[Issue<'_>]) -> Result<Vec<Repe
     }
     let summary = |sizes: Vec<Vec<f64>>| Repeated {
         alone: median(&sizes[0]),
-        batched: sizes.iter().map(|rounds| median(rounds)).fold(f64::INFINITY, f64::min),
+        batched: least(sizes.iter().map(|rounds| median(rounds))),
+        least: least(sizes.iter().flatten().copied()),
     };
     Ok(seconds.into_iter().map(summary).collect())
 }
@@ -68,10 +71,20 @@ fn round(context: &Context, issue: Issue<'_>, sizes: &mut Vec<Vec<f64>>) -> Resu
         sizes[index].push(seconds);
         let next_bytes = 4 * calls as u64 * outputs.iter().map(Tensor::size_in_bytes).sum::<u64>();
         if seconds * calls as f64 > LONG_BATCH || calls == MOST_CALLS || next_bytes > MOST_BYTES {
+            // The single call is taken again: it met the caches and the clock rate as the provider before left them.
+            if calls > 1 {
+                drop(outputs);
+                sizes[0].pop();
+                sizes[0].push(batch(context, 1, issue)?.0);
+            }
             break;
         }
     }
     Ok(())
+}
+
+pub(super) fn least(values: impl Iterator<Item = f64>) -> f64 {
+    values.fold(f64::INFINITY, f64::min)
 }
 
 pub(super) fn median(values: &[f64]) -> f64 {

@@ -13,7 +13,7 @@ use super::calls::{Kind, Timed};
 use super::ceilings::Ceilings;
 use crate::cli::table;
 
-/// Another provider is named as faster from this ratio on. Less is within the noise of a few milliseconds' timing.
+/// Another provider is named as faster when the pick, at its very best, takes this many times its usual time.
 const CLEARLY_FASTER: f64 = 1.15;
 /// The characters of a bar that stands for a whole step.
 const BAR: usize = 20;
@@ -119,6 +119,7 @@ impl Call {
             }
         };
         let providers: Vec<_> = kind.ways.iter().map(provider).collect();
+        let at_best = kind.least_seconds(&kind.ways[0]);
         let fastest = providers.iter().filter(|it| it.correct).min_by(|a, b| a.seconds.total_cmp(&b.seconds));
         Self {
             op: kind.op,
@@ -130,7 +131,7 @@ impl Call {
             bytes: kind.bytes,
             flops: kind.flops,
             in_place: kind.is_in_place(),
-            faster: fastest.filter(|it| it.seconds * CLEARLY_FASTER < providers[0].seconds).map(|it| it.provider),
+            faster: fastest.filter(|it| it.seconds * CLEARLY_FASTER < at_best).map(|it| it.provider),
             providers,
             refusals: kind.refusals.iter().cloned().collect(),
         }
@@ -212,6 +213,10 @@ impl Report {
             _ => format!("{some}:\n  {}\n", lines.join("\n  ")),
         };
         text += "\n";
+        let calls = self.prefill.iter().chain(&self.decode).flat_map(|phase| &phase.calls);
+        if calls.flat_map(|call| &call.providers).any(|it| it.of_ceiling > Some(1.0)) {
+            text += "a call can pass a ceiling when its data are in a cache, or are smaller than in the checkpoint\n";
+        }
         text +=
             &list(&self.slower_picks, "priority picks a slower provider", "no provider is clearly faster than a pick");
         text + &list(&self.wrong, "FAIL: results beyond tolerance", "every result is within tolerance")
