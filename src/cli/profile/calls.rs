@@ -47,7 +47,11 @@ pub(super) struct Timed {
 impl Kind {
     /// Whether every way has been timed in its place in a step. Only then do those times count, for any of them.
     pub(super) fn is_in_place(&self) -> bool {
-        self.ways.iter().all(|way| way.in_place.len() >= FEWEST_SAMPLES)
+        self.has(FEWEST_SAMPLES)
+    }
+
+    fn has(&self, samples: usize) -> bool {
+        self.ways.iter().all(|way| way.in_place.len() >= samples)
     }
 
     /// A repeated call hides the wait, but finds its weights in the caches. A call in place is the other way round. So
@@ -92,7 +96,7 @@ impl Profiler {
     /// Takes steps, which this must be observing, until it has seen enough or `step` says that there are no more.
     pub(super) fn watch(&self, mut step: impl FnMut() -> Result<bool>) -> Result<Vec<Kind>> {
         let (mut has_more, start) = (step()?, Instant::now());
-        let is_short = || self.kinds.borrow().iter().any(|kind| kind.is_sampled() && !kind.is_in_place());
+        let is_short = || self.kinds.borrow().iter().any(|kind| kind.is_sampled() && !kind.has(MOST_SAMPLES));
         while has_more && is_short() && start.elapsed() < SAMPLING {
             self.next.set(Some(0));
             has_more = step()?;
