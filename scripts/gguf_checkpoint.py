@@ -33,23 +33,31 @@ def field(path: Path, key: str) -> Any:
     return found.contents() if found else None
 
 
-def tensors(path: Path) -> list[Any]:
-    return sorted(reader(path).tensors, key=lambda tensor: tensor.name.encode())
+def tensors(path: Path) -> list[tuple[str, Any, list[int], Any]]:
+    """Each tensor's name, type, shape and data, sorted by name. A stack counts as its experts."""
+    found = []
+    for tensor in reader(path).tensors:
+        kind, shape = tensor.tensor_type, tensor.shape[::-1].tolist()
+        if tensor.name.endswith("_exps.weight"):
+            module = tensor.name.removesuffix("_exps.weight")
+            for index, expert in enumerate(tensor.data):
+                found.append((f"{module}.{index}.weight", kind, shape[1:], expert))
+        else:
+            found.append((tensor.name, kind, shape, tensor.data))
+    return sorted(found, key=lambda tensor: tensor[0].encode())
 
 
 def stored_bytes(path: Path) -> Iterator[tuple[str, str, list[int], Any]]:
-    """Each tensor's name, type, shape and bytes, sorted by name."""
-    for tensor in tensors(path):
-        yield tensor.name, tensor.tensor_type.name, tensor.shape[::-1].tolist(), tensor.data.data
+    return ((name, kind.name, shape, data.data) for name, kind, shape, data in tensors(path))
 
 
 def stored_values(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    for tensor in tensors(path):
-        yield tensor.name, torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+    for name, kind, _, data in tensors(path):
+        yield name, torch.tensor(gguf.dequantize(data, kind))
 
 
 def rope_scaling(path: Path) -> dict[str, Any]:
-    for tensor in tensors(path):
+    for tensor in reader(path).tensors:
         if tensor.name == "rope_freqs.weight":
             factors = dict.fromkeys(("short_factor", "long_factor"), tensor.data.tolist())
             return {"rope_type": "longrope", "factor": 1.0} | factors
@@ -69,6 +77,8 @@ def read_config(path: Path) -> Any:
     config["rope_parameters"] |= rope_scaling(path)
     if head_dim := field(path, "{}.attention.key_length"):
         config["head_dim"] = head_dim
+    if inner := field(path, "{}.expert_feed_forward_length"):
+        config["moe_intermediate_size"] = inner
     if field(path, "general.architecture") == "llama":
         window = field(path, "{}.attention.sliding_window") or None
         config |= {"model_type": "mistral" if window else "llama", "sliding_window": window}

@@ -23,6 +23,16 @@ fn each_family_gives_what_its_safetensors_give() {
     }
 }
 
+/// The gate holds these folders to `transformers`.
+#[test]
+fn biases_and_stacked_experts_give_the_same_bits_as_in_a_folder() {
+    let logprobs = |run: Run| run.prompt_ids(&[1, 17, 203, 88, 45]).steps(6).output().logprobs;
+    for name in ["qwen2", "mixtral", "qwen3-moe"] {
+        let form = || Form::of(name).set(json!({"norm_topk_prob": true}));
+        assert_eq!(Gguf::of(form()).with_run(logprobs), logprobs(form().run()), "{name}");
+    }
+}
+
 #[test]
 fn each_float_type_loads_at_the_stated_alignment() {
     for (dtype, alignment) in [("F32", 8), ("F16", 4096)] {
@@ -48,6 +58,16 @@ fn a_scaled_rope_is_read_from_the_metadata() {
     yarn().set(json!({"llama.rope.scaling.yarn_truncate": false})).assert_gives("rope-yarn-untruncated");
     let betas = json!({"llama.rope.scaling.yarn_beta_fast": 8.0, "llama.rope.scaling.yarn_beta_slow": 2.0});
     yarn().set(betas).assert_gives("rope-yarn-betas");
+}
+
+#[test]
+fn llama_3_scaling_is_read_from_its_tensor() {
+    let factor = |pair: u8| {
+        let turns = 128.0 * 10_000f32.powf(-f32::from(pair) / 32.0) / std::f32::consts::TAU;
+        let kept = ((turns - 1.0) / 3.0).clamp(0.0, 1.0);
+        1.0 / (kept + (1.0 - kept) / 8.0)
+    };
+    llama().put("rope_freqs.weight", Tensor::new("F32", &[32], (0..32).map(factor))).assert_gives("rope-llama3");
 }
 
 #[test]
@@ -147,7 +167,7 @@ fn metadata_of_another_model_is_refused_by_its_key() {
         ("general.architecture", json!("gemma2")),
         ("general.type", json!("adapter")),
         ("general.alignment", json!(48)),
-        ("llama.expert_count", json!(8)),
+        ("llama.attention.value_length", json!(32)),
         ("llama.attention.causal", json!(false)),
         ("llama.rope.dimension_count", json!(32)),
         ("llama.rope.scaling.type", json!("longrope")),

@@ -12,11 +12,12 @@ pub const FILE: &str = "model.gguf";
 
 const RENAMES: &str = "model.layers:blk model.embed_tokens:token_embd model.norm:output_norm lm_head:output \
     input_layernorm:attn_norm post_attention_layernorm:ffn_norm self_attn.o_proj:attn_output self_attn.:attn_ \
-    mlp.:ffn_ _proj:";
+    block_sparse_moe:mlp w1:gate w3:up w2:down mlp.gate.:ffn_gate_inp. mlp.:ffn_ _proj:";
 const KEYS: &str = "max_position_embeddings:context_length num_hidden_layers:block_count hidden_size:embedding_length \
     intermediate_size:feed_forward_length num_attention_heads:attention.head_count rope_theta:rope.freq_base \
     num_key_value_heads:attention.head_count_kv head_dim:attention.key_length sliding_window:attention.sliding_window \
-    rms_norm_eps:attention.layer_norm_rms_epsilon";
+    rms_norm_eps:attention.layer_norm_rms_epsilon num_local_experts:expert_count num_experts:expert_count \
+    num_experts_per_tok:expert_used_count moe_intermediate_size:expert_feed_forward_length";
 
 fn pairs(table: &str) -> impl Iterator<Item = (&str, &str)> {
     table.split_whitespace().map(|pair| pair.split_once(':').unwrap())
@@ -31,21 +32,29 @@ pub struct Gguf {
 
 impl Gguf {
     pub fn of(form: Form) -> Self {
-        let config = form.json(CONFIG);
-        let family = config["model_type"].as_str().unwrap().replace("mistral", "llama");
+        let mut config = form.json(CONFIG);
+        config.extend(config.get("rope_parameters").and_then(Value::as_object).cloned().unwrap_or_default());
+        let family = config["model_type"]
+            .as_str()
+            .unwrap()
+            .replace("mistral", "llama")
+            .replace("mixtral", "llama")
+            .replace('_', "");
         let stated = pairs(KEYS).filter(|(theirs, _)| config.get(*theirs).is_some_and(|value| !value.is_null()));
         let metadata = stated.map(|(theirs, ours)| (format!("{family}.{ours}"), config[theirs].clone())).collect();
         let convert = |(name, mut tensor): (String, Tensor)| {
             if family == "llama" && (name.contains("q_proj") || name.contains("k_proj")) {
-                let half = config["head_dim"].as_u64().unwrap() as usize / 2;
+                let heads = if name.contains("q_proj") { "num_attention_heads" } else { "num_key_value_heads" };
+                let half = tensor.shape[0] / config[heads].as_u64().unwrap() as usize / 2;
                 let rows: Vec<_> = tensor.bytes.chunks(tensor.bytes.len() / tensor.shape[0]).collect();
                 let paired = rows.chunks(2 * half).flat_map(|head| (0..half).flat_map(|i| [head[i], head[half + i]]));
                 tensor.bytes = paired.flatten().copied().collect();
             }
             (pairs(RENAMES).fold(name, |name, (theirs, ours)| name.replace(theirs, ours)), tensor)
         };
-        let gguf = Self { metadata, tensors: form.tensors().into_iter().map(convert).collect() };
-        gguf.set(json!({"general.architecture": family})).with_tokenizer(&form)
+        let gguf = Self { metadata, tensors: stack_experts(form.tensors().into_iter().map(convert)) };
+        let gguf = gguf.set(json!({"general.architecture": family}));
+        if form.path("tokenizer.json").exists() { gguf.with_tokenizer(&form) } else { gguf }
     }
 
     fn with_tokenizer(self, form: &Form) -> Self {
@@ -112,6 +121,22 @@ impl Gguf {
     pub fn assert_refused(&self, causes: &[&str]) {
         self.with_run(|run| run.args(&["--prompt", "Hello"]).steps(1).assert_refused(&[causes, &[FILE]].concat()));
     }
+}
+
+/// Joins each `blk.0.ffn_experts.N.up.weight`, of which there are ten at most, into `blk.0.ffn_up_exps.weight`.
+fn stack_experts(tensors: impl Iterator<Item = (String, Tensor)>) -> Tensors {
+    let mut all = Tensors::new();
+    for (name, tensor) in tensors {
+        if let ["blk", layer, "ffn_experts", _, module, _] = name.split('.').collect::<Vec<_>>()[..] {
+            let empty = Tensor { shape: [&[0], &tensor.shape[..]].concat(), bytes: Vec::new(), dtype: tensor.dtype };
+            let stack = all.entry(format!("blk.{layer}.ffn_{module}_exps.weight")).or_insert(empty);
+            stack.shape[0] += 1;
+            stack.bytes.extend(tensor.bytes);
+        } else {
+            all.insert(name, tensor);
+        }
+    }
+    all
 }
 
 fn long(value: usize) -> [u8; 8] {

@@ -24,14 +24,16 @@ pub(super) fn translate(gguf: &Gguf, tensors: &mut Stored) -> Result<Config> {
     let family: String = meta.get(ARCHITECTURE)?.ok_or_else(|| meta.missing(ARCHITECTURE))?;
     let key = |name: &str| format!("{family}.{name}");
     let window = meta.get::<u32>(&key("attention.sliding_window"))?.filter(|&window| window > 0);
-    let (architecture, model_type) = match (family.as_str(), window) {
-        ("llama", None) => ("LlamaForCausalLM", "llama"),
-        ("llama", Some(_)) => ("MistralForCausalLM", "mistral"),
-        ("qwen2", None) => ("Qwen2ForCausalLM", "qwen2"),
-        ("qwen3", None) => ("Qwen3ForCausalLM", "qwen3"),
-        ("qwen2" | "qwen3", Some(_)) => return Err(meta.error(&key("attention.sliding_window"), "is not supported")),
+    let experts = meta.get::<u32>(&key("expert_count"))?.filter(|&experts| experts > 0);
+    let (architecture, model_type) = match family.as_str() {
+        "llama" if experts.is_some() => ("MixtralForCausalLM", "mixtral"),
+        "llama" if window.is_some() => ("MistralForCausalLM", "mistral"),
+        "llama" => ("LlamaForCausalLM", "llama"),
+        "qwen2" => ("Qwen2ForCausalLM", "qwen2"),
+        "qwen3" => ("Qwen3ForCausalLM", "qwen3"),
+        "qwen3moe" => ("Qwen3MoeForCausalLM", "qwen3_moe"),
         _ => {
-            let supported = "llama (which Mistral's files name too), qwen2 and qwen3";
+            let supported = "llama (which Mistral's files name too), qwen2, qwen3 and qwen3moe";
             return Err(meta.error(ARCHITECTURE, format!("is {family:?}; the supported ones in GGUF are {supported}")));
         }
     };
@@ -43,7 +45,7 @@ pub(super) fn translate(gguf: &Gguf, tensors: &mut Stored) -> Result<Config> {
         ("attention.value_length", json!(head_dim)),
         ("rope.dimension_count", json!(head_dim)),
         ("attention.causal", json!(true)),
-        ("expert_count", json!(0)),
+        ("attention.sliding_window", json!(window.filter(|_| family == "llama").unwrap_or(0))),
         ("rope.scaling.alpha", json!(0.0)),
         ("rope.scaling.attn_factor", json!(1.0)),
         ("rope.scaling.yarn_ext_factor", json!(1.0)),
@@ -81,6 +83,17 @@ pub(super) fn translate(gguf: &Gguf, tensors: &mut Stored) -> Result<Config> {
     });
     if family == "llama" && tensors.contains_key("blk.0.attn_q.bias") {
         config["attention_bias"] = json!(true);
+    }
+    if matches!(model_type, "mixtral" | "qwen3_moe") {
+        config["num_local_experts"] = json!(meta.size(&key("expert_count"))?);
+        config["num_experts_per_tok"] = json!(meta.size(&key("expert_used_count"))?);
+    }
+    if model_type == "qwen3_moe" {
+        config["moe_intermediate_size"] = json!(meta.size(&key("expert_feed_forward_length"))?);
+        let is_dense = |layer: &usize| tensors.contains_key(&format!("blk.{layer}.ffn_gate.weight"));
+        config["mlp_only_layers"] = json!(Vec::from_iter((0..meta.layers(&key("block_count"))?).filter(is_dense)));
+        // No key says so: llama.cpp always does it for this architecture.
+        config["norm_topk_prob"] = json!(true);
     }
     Config::from_value(&gguf.label, config)
 }

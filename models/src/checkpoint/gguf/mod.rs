@@ -2,6 +2,7 @@
 
 mod config;
 mod header;
+mod names;
 mod scheme;
 mod vocabulary;
 
@@ -18,23 +19,8 @@ use header::{Array, Header, MAGIC};
 /// It divides RoPE's frequencies, so it becomes part of the config and no layer reads it.
 pub(super) const ROPE_FACTORS: &str = "rope_freqs.weight";
 
-/// GGUF's name for a module, and Hugging Face's.
-const MODULES: [(&str, &str); 3] =
-    [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
-/// The same within a layer.
-const LAYER_MODULES: [(&str, &str); 11] = [
-    ("attn_norm", "input_layernorm"),
-    ("attn_q", "self_attn.q_proj"),
-    ("attn_k", "self_attn.k_proj"),
-    ("attn_v", "self_attn.v_proj"),
-    ("attn_q_norm", "self_attn.q_norm"),
-    ("attn_k_norm", "self_attn.k_norm"),
-    ("attn_output", "self_attn.o_proj"),
-    ("ffn_norm", "post_attention_layernorm"),
-    ("ffn_gate", "mlp.gate_proj"),
-    ("ffn_up", "mlp.up_proj"),
-    ("ffn_down", "mlp.down_proj"),
-];
+/// Counting each expert's matrices. The largest real models have under 100,000.
+const MAX_TENSORS: usize = 1 << 18;
 
 /// A file's metadata, under its own keys.
 pub(super) struct Gguf {
@@ -63,13 +49,17 @@ impl Gguf {
             stored.extend(Self::read(&files, part)?.1);
         }
         let mut tensors = BTreeMap::new();
-        for (name, tensor) in stored {
+        for (name, tensor) in stored.into_iter().flat_map(|(name, tensor)| names::unstack(name, tensor)) {
+            if tensors.len() == MAX_TENSORS {
+                return Err(Error::input(format!("{}: has over {MAX_TENSORS} tensors", gguf.label)));
+            }
             if tensors.insert(name.clone(), tensor).is_some() {
                 return Err(Error::input(format!("{}: tensor {name} is stored twice", gguf.label)));
             }
         }
         let config = config::translate(&gguf, &mut tensors)?;
-        let tensors = Tensors::new(&gguf.label, tensors, hugging_face_name)?;
+        let is_mixtral = config.value("model_type").is_some_and(|name| name == "mixtral");
+        let tensors = Tensors::new(&gguf.label, tensors, |name| names::hugging_face(name, is_mixtral))?;
         Ok((gguf, config, tensors))
     }
 
@@ -100,13 +90,4 @@ pub(super) fn parts(name: &str) -> Vec<String> {
         parts.iter().any(|part| part == name).then_some(parts)
     };
     split().unwrap_or_else(|| vec![name.to_owned()])
-}
-
-fn hugging_face_name(name: &str) -> Option<String> {
-    let find = |table: &[(&str, &'static str)], ours| table.iter().find(|entry| entry.0 == ours).map(|entry| entry.1);
-    match name.split('.').collect::<Vec<_>>()[..] {
-        [module, part] => Some(format!("{}.{part}", find(&MODULES, module)?)),
-        ["blk", layer, module, part] => Some(format!("model.layers.{layer}.{}.{part}", find(&LAYER_MODULES, module)?)),
-        _ => None,
-    }
 }
