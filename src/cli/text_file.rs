@@ -24,6 +24,9 @@ fn text(path: &Path) -> io::Result<String> {
     match encoding_rs::UTF_8.decode(&bytes) {
         (_, encoding, true) => Err(io::Error::other(format!("it is not {} text; save it as UTF-8", encoding.name()))),
         (text, ..) if text.is_empty() => Err(io::Error::other("it is empty; it needs at least one character")),
+        (text, ..) if text.contains('\0') => {
+            Err(io::Error::other("it has NUL characters, as UTF-16 with no byte-order mark does; save it as UTF-8"))
+        }
         (text, ..) => Ok(text.replace("\r\n", "\n")),
     }
 }

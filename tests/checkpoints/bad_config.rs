@@ -85,7 +85,7 @@ fn a_config_that_is_absent_or_not_a_json_object_is_refused() {
     for content in ["", "[]", "<!DOCTYPE html>"] {
         Form::of("mistral").write(CONFIG, content).assert_refused(&[CONFIG, "JSON"]);
     }
-    Form::of("mistral").write(CONFIG, b"\xff\xfe{\0}\0").assert_refused(&[CONFIG, "UTF-8"]);
+    Form::of("mistral").write(CONFIG, b"{\"caf\xe9\": 1}").assert_refused(&[CONFIG, "UTF-8"]);
 }
 
 #[test]

@@ -100,10 +100,13 @@ fn fields_that_spell_out_the_plain_decoder_have_no_effect() {
 }
 
 #[test]
-fn crlf_and_a_byte_order_mark_have_no_effect() {
+fn crlf_a_byte_order_mark_and_utf_16_have_no_effect() {
     let form = Form::of("mistral").edit_text(CONFIG, |text| text.replace('\n', "\r\n"));
     form.assert_gives("mistral");
-    form.edit_text(CONFIG, |text| format!("\u{feff}{text}")).assert_gives("mistral");
+    let form = form.edit_text(CONFIG, |text| format!("\u{feff}{text}"));
+    form.assert_gives("mistral");
+    let text = String::from_utf8(form.read(CONFIG)).unwrap();
+    form.write(CONFIG, Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes))).assert_gives("mistral");
 }
 
 #[test]

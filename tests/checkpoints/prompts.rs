@@ -46,6 +46,7 @@ fn a_prompt_file_that_is_not_text_is_refused() {
     from_file(&Form::of("mistral")).assert_refused(&[FILE]);
     from_file(&Form::of("mistral").write(FILE, "")).assert_refused(&[FILE, "empty"]);
     from_file(&Form::of("mistral").write(FILE, b"caf\xe9")).assert_refused(&[FILE, "UTF-8"]);
+    from_file(&Form::of("mistral").write(FILE, b"H\0i\0")).assert_refused(&[FILE, "UTF-16"]);
     from_file(&Form::of("mistral").write(FILE, "").resize(FILE, 17_000_000)).assert_refused(&[FILE, "16 MB"]);
     Form::of("mistral").run().args(&["--prompt-file=-", "--prompt-file=-"]).assert_refused(&["twice"]);
 }

@@ -66,7 +66,7 @@ impl Files {
         Ok(bytes)
     }
 
-    /// An optional text file, without its byte-order mark.
+    /// An optional text file: UTF-8, or what its byte-order mark says.
     pub fn text(&self, name: &str) -> Result<Option<String>> {
         if !self.contains(name) {
             return Ok(None);
@@ -75,14 +75,14 @@ impl Files {
             Self::Folder(folder) => open(folder.join(name)).and_then(read_within_limit),
             Self::Memory(files) => find(files, name).map(<[u8]>::to_vec),
         };
-        let mut bytes = bytes.map_err(|error| self.unreadable(name, error))?;
+        let bytes = bytes.map_err(|error| self.unreadable(name, error))?;
         self.refuse_lfs_pointer(name, &bytes)?;
-        if bytes.starts_with(b"\xEF\xBB\xBF") {
-            bytes.drain(..3);
+        match encoding_rs::UTF_8.decode(&bytes) {
+            (text, _, false) => Ok(Some(text.into_owned())),
+            (_, encoding, true) => {
+                Err(Error::input(format!("{}: not {} text; save it as UTF-8", self.label(name), encoding.name())))
+            }
         }
-        let text = String::from_utf8(bytes).map_err(|error| error.utf8_error());
-        text.map(Some)
-            .map_err(|error| Error::input(format!("{}: not UTF-8 text: {error}", self.label(name))).with_source(error))
     }
 
     /// An optional file that holds a JSON object.
