@@ -67,6 +67,11 @@ TEMPLATES = [
     "{% endfor %}{{ ns.n }}",
     "{{ messages | selectattr('role', 'equalto', 'user') "
     "| map(attribute='content') | map('trim') | join(', ') }}",
+    "{{ '\x1f a\u2003\x1c' | trim }}|{{ 'xax' | trim('x') }}|{{ none | trim }}{{ missing | trim }}",
+    "{% for s in ['\x1d a \x1e', 'xyaxy'] %}"
+    "{{ [s.strip(), s.lstrip(), s.rstrip(none), s.lstrip('yx'), s.rstrip('yx')] }}{% endfor %}",
+    "{{ 'a\n\nb\n' | indent(2, true) }}|{{ 'a\nb' | indent(width=3) }}|{{ 'a\nb\n\n' | indent }}",
+    "{{ messages | map(attribute='content') | map('escape') | join }}{{ '</a>' | e }}",
 ]
 
 

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use chrono::format::StrftimeItems;
 use chrono::{DateTime, FixedOffset};
-use minijinja::value::{Value, from_args};
+use minijinja::value::{Kwargs, StringInput, Value, from_args};
 use minijinja::{Environment, Error, State, filters, tests};
 
 use super::python::{self, invalid};
@@ -31,6 +31,13 @@ pub(super) fn environment(now: DateTime<FixedOffset>) -> Environment<'static> {
 
     jinja.add_filter("tojson", python::tojson);
     jinja.add_filter("string", python::text);
+    jinja.add_filter("trim", |value: &Value, chars: Option<&str>| {
+        Ok::<_, Error>(python::strip(&python::text(value)?, "strip", chars))
+    });
+    jinja.add_filter("indent", indent);
+    for name in ["escape", "e"] {
+        jinja.add_filter(name, python::escape);
+    }
     for name in ["length", "count"] {
         jinja.add_filter(name, |value: &Value| if value.is_undefined() { Ok(0) } else { filters::length(value) });
     }
@@ -45,17 +52,31 @@ pub(super) fn environment(now: DateTime<FixedOffset>) -> Environment<'static> {
     jinja
 }
 
+/// The library drops a newline at the end.
+fn indent(
+    text: StringInput,
+    width: Option<usize>,
+    first: Option<bool>,
+    blank: Option<bool>,
+    named: Kwargs,
+) -> Result<String, Error> {
+    let end = if text.as_str().ends_with('\n') { "\n" } else { "" };
+    Ok(format!("{}{end}", filters::indent(text, width, first, blank, named)?))
+}
+
 fn is_collection(value: &Value) -> bool {
     !value.is_none() && tests::is_iterable(value)
 }
 
-/// Python's methods. The library lacks a few, and its `find` counts bytes where a slice counts characters.
+/// Python's methods. The library lacks a few, knows fewer spaces, and its `find` counts bytes where a slice counts
+/// characters.
 fn method(state: &State, value: &Value, name: &str, args: &[Value]) -> Result<Value, Error> {
     let library = || minijinja_contrib::pycompat::unknown_method_callback(state, value, name, args);
     let Some(text) = value.as_str() else { return library() };
     let argument = || from_args(args).map(|(argument,): (&str,)| argument);
     let position = |found: Option<usize>| Value::from(found.map_or(-1, |byte| text[..byte].chars().count() as i64));
     Ok(match name {
+        "strip" | "lstrip" | "rstrip" => python::strip(text, name, from_args::<(Option<&str>,)>(args)?.0),
         "find" => position(text.find(argument()?)),
         "rfind" => position(text.rfind(argument()?)),
         "removeprefix" => text.strip_prefix(argument()?).unwrap_or(text).into(),

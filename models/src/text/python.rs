@@ -34,6 +34,25 @@ pub(super) fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs
     layout.write(value, 0)
 }
 
+/// The `method` of `text` that is called `strip`, `lstrip` or `rstrip`. Python counts ASCII's four separators as spaces.
+pub(super) fn strip(text: &str, method: &str, chars: Option<&str>) -> Value {
+    let is_cut = |char: char| match chars {
+        Some(chars) => chars.contains(char),
+        None => char.is_whitespace() || ('\x1c'..='\x1f').contains(&char),
+    };
+    match method {
+        "lstrip" => text.trim_start_matches(is_cut).into(),
+        "rstrip" => text.trim_end_matches(is_cut).into(),
+        _ => text.trim_matches(is_cut).into(),
+    }
+}
+
+/// `markupsafe.escape(value)`, whose entities are not the library's.
+pub(super) fn escape(value: &Value) -> Result<String, Error> {
+    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('\'', "&#39;"), ('"', "&#34;")];
+    Ok(entities.into_iter().fold(text(value)?, |text, (char, entity)| text.replace(char, entity)))
+}
+
 pub(super) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
 }
