@@ -145,7 +145,7 @@ impl RunArgs {
     ) -> Result<Vec<Request>, Error> {
         let tokenizer = || {
             let model = self.model.display();
-            let absent = || Error::input(format!("{model} has no tokenizer.json; add it, or use --prompt-ids"));
+            let absent = || Error::input(format!("{model} has no tokenizer.json or GGUF vocabulary; use --prompt-ids"));
             checkpoint.tokenizer()?.ok_or_else(absent)
         };
         let request = |prompt: &Prompt| {

@@ -5,9 +5,9 @@ use std::{fs, iter};
 use serde_json::json;
 
 use crate::command::Run;
-use crate::expected::{FULL, case};
+use crate::expected::{FULL, REDUCED, case};
 use crate::form::{Form, Tensor};
-use crate::gguf_file::{FILE, Gguf};
+use crate::gguf_file::{FILE, Gguf, code, q8_0};
 
 const UP: &str = "blk.1.ffn_up.weight";
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/tiny-llama.gguf");
@@ -30,6 +30,28 @@ fn biases_and_stacked_experts_give_the_same_bits_as_in_a_folder() {
     for name in ["qwen2", "mixtral", "qwen3-moe"] {
         let form = || Form::of(name).set(json!({"norm_topk_prob": true}));
         assert_eq!(Gguf::of(form()).with_run(logprobs), logprobs(form().run()), "{name}");
+    }
+}
+
+#[test]
+fn quantised_experts_give_what_their_values_give() {
+    let logprobs = |run: Run| run.prompt_ids(&[1, 17, 203, 88, 45]).steps(1).output().logprobs.remove(0);
+    for name in ["mixtral", "qwen3-moe"] {
+        let (mut packed, mut dense) = (Gguf::of(Form::of(name)), Gguf::of(Form::of(name)));
+        for (name, tensor) in dense.tensors.iter_mut().filter(|(name, _)| name.contains("_exps")) {
+            *tensor = Tensor::new(
+                "BF16",
+                &tensor.shape,
+                tensor.values().into_iter().map(|value| f32::from(code(value)) / 128.0),
+            );
+            packed = packed.put(name, q8_0(tensor));
+        }
+        let on_reference = |run: Run| logprobs(run.args(&["--device", "reference"]));
+        let expected = dense.with_run(on_reference);
+        assert_eq!(packed.with_run(on_reference), expected, "{name}");
+        let found = packed.with_run(|run| logprobs(run.args(&["--strict"])));
+        let best = found.iter().find(|entry| entry.id == expected[0].id).unwrap();
+        assert!((best.logprob - expected[0].logprob).abs() < REDUCED, "{name}: {best:?}, {expected:?}");
     }
 }
 
@@ -89,13 +111,14 @@ fn each_named_pre_tokenizer_cuts_words_its_own_way() {
     let merges = ["a B", "1 1", "11 11", "11 1", "Ġ Ġ", "Ġ 1"];
     let vocabulary = json!({
         "tokenizer.ggml.tokens": tokens, "tokenizer.ggml.merges": merges, "tokenizer.ggml.token_type": null,
-        "tokenizer.ggml.add_bos_token": false, "tokenizer.ggml.bos_token_id": -1, "tokenizer.ggml.eos_token_id": null,
+        "tokenizer.ggml.add_bos_token": false, "tokenizer.ggml.bos_token_id": -1, "tokenizer.ggml.eos_token_id": -1,
     });
     for (pre, expected) in [
         ("gpt-2", "aB 1111 B a Ġ Ġ1"),
         ("smollm", "aB 1111 B a Ġ Ġ1"),
         ("qwen2", "aB 1 1 1 1 B a Ġ Ġ 1"),
         ("llama-bpe", "aB 111 1 Ba Ġ Ġ 1"),
+        ("gpt-4o", "a B 111 1 B a Ġ Ġ 1"),
         ("tekken", "a B 1 1 1 1 Ba Ġ Ġ 1"),
     ] {
         let gguf = llama().set(vocabulary.clone()).set(json!({"tokenizer.ggml.pre": pre}));
@@ -118,7 +141,7 @@ fn a_turn_ends_at_any_token_that_the_file_marks_or_that_is_known_to_end_one() {
     }
 }
 
-fn split() -> [(&'static str, Vec<u8>); 2] {
+pub fn split() -> [(&'static str, Vec<u8>); 2] {
     let mut first = llama().set(json!({"split.count": 2}));
     let second = Gguf { metadata: [].into(), tensors: first.tensors.split_off(UP) };
     [("m-00001-of-00002.gguf", first.bytes()), ("m-00002-of-00002.gguf", second.bytes())]

@@ -123,6 +123,22 @@ impl Gguf {
     }
 }
 
+/// The code of `value` in [`q8_0`].
+pub fn code(value: f32) -> i8 {
+    (value * 128.0).round() as i8
+}
+
+/// In Q8_0, with each block's scale at 1/128.
+pub fn q8_0(tensor: &Tensor) -> Tensor {
+    let scale = half::f16::from_f32(1.0 / 128.0).to_le_bytes();
+    let block = |values: &[f32]| Vec::from_iter(scale.into_iter().chain(values.iter().map(|&value| code(value) as u8)));
+    Tensor {
+        dtype: "8".to_owned(),
+        shape: tensor.shape.clone(),
+        bytes: tensor.values().chunks(32).flat_map(block).collect(),
+    }
+}
+
 /// Joins each `blk.0.ffn_experts.N.up.weight`, of which there are ten at most, into `blk.0.ffn_up_exps.weight`.
 fn stack_experts(tensors: impl Iterator<Item = (String, Tensor)>) -> Tensors {
     let mut all = Tensors::new();

@@ -2,6 +2,7 @@
 
 use crate::expected::case;
 use crate::form::{Form, Tensor};
+use crate::gguf_file::{Gguf, q8_0};
 
 const CAUSE: &str = "NaN or not finite";
 
@@ -22,6 +23,28 @@ fn one_bad_weight_fails_each_way_of_decoding() {
         let form = edit(Form::of("mistral"), name, |index, value| if index == 1000 { bad } else { value });
         for flags in [&[][..], &["--device", "reference"], &["--logprobs", "1"], &["--temperature", "1"]] {
             form.run().prompt_ids(&[1, 5, 9]).args(flags).assert_fails(CAUSE);
+        }
+    }
+}
+
+/// Rounding activations to 8 bits, or choosing experts, could lose a NaN.
+#[test]
+fn a_nan_passes_through_quantised_products_and_routers() {
+    let spoilt = |family, name| edit(Form::of(family), name, |index, value| if index == 5 { f32::NAN } else { value });
+    let packed = |form| {
+        let mut gguf = Gguf::of(form);
+        gguf.tensors.values_mut().filter(|tensor| tensor.shape.len() > 1).for_each(|tensor| *tensor = q8_0(tensor));
+        gguf
+    };
+    let norm = "model.layers.0.post_attention_layernorm.weight";
+    let mut bad_scale = packed(Form::of("mistral"));
+    bad_scale.tensors.get_mut("blk.0.ffn_up.weight").unwrap().bytes[..2].fill(0xff);
+    for prompt in [&[5][..], &[5; 40]] {
+        for form in [spoilt("mistral-4bit", norm), spoilt("qwen3-moe", "model.layers.1.mlp.gate.weight")] {
+            form.run().prompt_ids(prompt).assert_fails(CAUSE);
+        }
+        for gguf in [&packed(spoilt("mistral", norm)), &bad_scale] {
+            gguf.with_run(|run| run.prompt_ids(prompt).assert_fails(CAUSE));
         }
     }
 }

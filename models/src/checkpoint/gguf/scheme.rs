@@ -45,14 +45,18 @@ impl Scheme {
         };
         let (lead, upper, lower) =
             (r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
-        let words = format!(r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{lead}\p{{L}}+");
+        let ending = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+        let words = format!(r"{ending}|{lead}\p{{L}}+");
         let cased_words = format!("{lead}{upper}*{lower}+|{lead}{upper}+{lower}*");
         // Llama 3 and Tekken are tiktoken's vocabularies, in which a word that is a token is never merged.
         let (steps, is_tiktoken) = match meta.get::<String>(PRE)?.as_deref() {
-            Some("llama-bpe" | "llama3" | "llama-v3" | "falcon3") => (split(&words, "{1,3}", ""), true),
+            Some("llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "pixtral" | "midm-2.0") => {
+                (split(&words, "{1,3}", ""), true)
+            }
             Some("tekken") => (split(&cased_words, "", "/"), true),
             Some("smaug-bpe" | "dbrx") => (split(&words, "{1,3}", ""), false),
-            Some("qwen2" | "deepseek-r1-qwen") => (split(&words, "", ""), false),
+            Some("gpt-4o" | "kanana2") => (split(&format!("(?:{cased_words}){ending}?"), "{1,3}", "/"), false),
+            Some("qwen2" | "deepseek-r1-qwen" | "kormo" | "f2llmv2" | "megrez") => (split(&words, "", ""), false),
             // llama.cpp first cuts off each digit for the last three, and `transformers` does not.
             Some("gpt-2" | "olmo" | "smollm" | "starcoder" | "refact") => (vec![bytes(true)], false),
             None | Some("default") => {

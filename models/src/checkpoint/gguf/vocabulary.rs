@@ -35,7 +35,7 @@ impl Gguf {
     pub(super) fn stop_tokens(&self) -> Result<Vec<u32>> {
         let mut ids = Vec::new();
         for name in ["eos", "eot", "eom"] {
-            ids.extend(self.scalars.get::<u32>(&format!("tokenizer.ggml.{name}_token_id"))?);
+            ids.extend(self.token_id(&format!("tokenizer.ggml.{name}_token_id"))?);
         }
         let tokens = self.array(TOKENS, Array::strings)?.unwrap_or_default();
         Ok(ids
@@ -88,12 +88,19 @@ impl Gguf {
         Tokenizer::new(self.label.clone(), inner).map(Some)
     }
 
+    /// Some converters write -1 for none, signed or not.
+    fn token_id(&self, key: &str) -> Result<Option<u32>> {
+        if self.scalars.value(key).is_some_and(|id| id == -1 || id == u32::MAX) {
+            return Ok(None);
+        }
+        self.scalars.get(key)
+    }
+
     /// The id and text of each special token that the file names.
     fn named<'a>(&self, tokens: &[&'a str]) -> Result<BTreeMap<&'static str, (usize, &'a str)>> {
         let mut named = BTreeMap::new();
         for (name, key) in NAMED.map(|(name, ours)| (name, format!("tokenizer.ggml.{ours}_token_id"))) {
-            // Some converters write -1 for none, signed or not.
-            let Some(id) = self.scalars.get::<i64>(&key)?.filter(|&id| id as u32 != u32::MAX) else { continue };
+            let Some(id) = self.token_id(&key)? else { continue };
             let past = || self.scalars.error(&key, format!("is {id}, past the {} tokens", tokens.len()));
             named.insert(name, (id as usize, *tokens.get(id as usize).ok_or_else(past)?));
         }
