@@ -12,6 +12,7 @@ mod bad_config;
 mod bad_usage;
 mod bad_weights;
 mod config;
+mod downloads;
 mod families;
 mod gguf;
 mod limits;

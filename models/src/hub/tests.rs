@@ -91,13 +91,6 @@ fn only_the_needed_files_are_downloaded_and_only_once() {
 }
 
 #[test]
-fn a_refused_config_stops_the_download_of_the_weights() {
-    let rig = Rig::new(Answer::to);
-    assert!(rig.hub.snapshot(&ModelId::parse("owner/model").unwrap(), |_| Err(Error::input("refused"))).is_err());
-    assert!(!rig.mock.take_requests().concat().contains(SHARD));
-}
-
-#[test]
 fn a_busy_hub_and_a_dropped_connection_are_tried_again() {
     for status in [408, 429, 500, 502, 503, 504] {
         Rig::spoiling_once(move |_, _| Answer::new(status, PAGE)).download();
