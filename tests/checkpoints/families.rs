@@ -105,10 +105,20 @@ fn a_base_name_may_be_left_out_and_stored_masks_are_ignored() {
 
 #[test]
 fn gemma_runs_from_beside_its_vision_tower() {
-    let form = renamed(Form::of("gemma3"), |name| format!("language_model.{name}"));
-    let config = json!({"architectures": ["Gemma3ForConditionalGeneration"], "text_config": form.json(CONFIG)});
-    let tower = Tensor::new("BF16", &[2], [1.0, 2.0]);
-    assert_gives(&form.write(CONFIG, config.to_string()).put("vision_tower.post_layernorm.weight", tower), "gemma3");
+    for base in ["language_model.model.", "model.language_model."] {
+        let form = renamed(Form::of("gemma3"), |name| name.replace("model.", base));
+        let config = json!({"architectures": ["Gemma3ForConditionalGeneration"], "text_config": form.json(CONFIG)});
+        let tower = Tensor::new("BF16", &[2], [1.0, 2.0]);
+        assert_gives(
+            &form.write(CONFIG, config.to_string()).put("vision_tower.post_layernorm.weight", tower),
+            "gemma3",
+        );
+    }
+}
+
+#[test]
+fn a_head_may_have_its_name_in_a_state_dict() {
+    assert_gives(&renamed(Form::of("gpt-neox"), |name| name.replace("embed_out", "lm_head")), "gpt-neox");
 }
 
 #[test]

@@ -12,12 +12,14 @@ use crate::{Linear, Loader, Norm, Rope, Stored};
 pub(super) fn model(decoder: &Decoder, loader: &Loader<'_>) -> Result<Loaded> {
     let (family, names, hidden) = (&decoder.family, &decoder.family.names, decoder.hidden_size);
     let is_stored = |module: &str| loader.has_tensor(&format!("{module}.weight"));
-    let is_bare = is_stored(names.final_norm) && !is_stored(&format!("{}{}", names.base, names.final_norm));
-    let base = if is_bare { "" } else { names.base };
+    // A `state_dict` of `transformers` 5 has names of its own for the head, and for a model beside a vision tower.
+    let has_model = |base: &&str| is_stored(&format!("{base}{}", names.final_norm));
+    let base = [names.base, "", "model.language_model."].into_iter().find(has_model).unwrap_or(names.base);
+    let head = [names.head, "lm_head"].into_iter().find(|head| is_stored(head)).unwrap_or(names.head);
     let scope = |sites: String, modules: String| Scope { decoder, loader, sites, modules };
 
     // A tied pair may be stored under either name, or under both, and then each is used as it is stored.
-    let (table, head) = (&*format!("{base}{}", names.embedding), names.head);
+    let table = &*format!("{base}{}", names.embedding);
     let (table, head) = match [table, head].map(is_stored) {
         [_, false] if decoder.tied_head => (table, table),
         [false, true] if decoder.tied_head => (head, head),
