@@ -5,9 +5,9 @@ use std::fmt;
 use std::rc::Rc;
 use std::time::Instant;
 
-use crate::conformance::{Archive, Deviation, Expected, ShadowKv};
+use crate::conformance::{self, Archive, Deviation, Expected, ShadowKv};
 use crate::inspect::{Operands, Rehearser};
-use crate::{Context, Error, HostTensor, Op, Result, Tensor};
+use crate::{Context, Error, HostTensor, Op, Result, Shape, Tensor, TensorSpec};
 
 /// Sees each call of a context just after it ran. See [`Context::observe`].
 pub trait Observer {
@@ -168,6 +168,15 @@ impl CallEvent<'_> {
     #[doc(hidden)]
     pub fn archive(&self, shadow: &mut ShadowKv) -> Result<Archive> {
         self.call.archive(self.context, self.outputs, shadow)
+    }
+
+    /// Leaves dirt in the free memory that later outputs of these shapes will get, unless `done` has the shape already.
+    #[doc(hidden)]
+    pub fn soil(&self, done: &mut Vec<Shape>) -> Result<()> {
+        let new = self.outputs.iter().filter(|tensor| tensor.dtype.is_float() && !done.contains(&tensor.shape));
+        let specs: Vec<_> = new.map(|tensor| TensorSpec::floats(tensor.shape)).collect();
+        done.extend(specs.iter().map(|spec| spec.shape));
+        conformance::soil(self.context, &specs)
     }
 
     /// The values of the call's outputs. These transfers are not counted.

@@ -26,6 +26,10 @@ pub(super) enum Feed {
 }
 
 impl Feed {
+    fn op(self) -> &'static str {
+        if self == Self::Add { Add::NAME } else { GatherRows::NAME }
+    }
+
     /// One for each round. An op that does not wait cannot overtake itself, so another comes first.
     pub(super) fn order(op: &str) -> [Self; 3] {
         if op == Add::NAME { [Self::Upload, Self::Gather, Self::Add] } else { [Self::Upload, Self::Add, Self::Gather] }
@@ -44,11 +48,13 @@ pub(super) struct Feeder<'a> {
     distrusted: &'a [String],
     /// A product that keeps the device's queue busy, once it has been looked for.
     ballast: Option<Option<(Tensor, Weight)>>,
+    /// The shapes that were copied for the last call.
+    made: Vec<Shape>,
 }
 
 impl<'a> Feeder<'a> {
     pub(super) fn new(context: &'a Context, feed: Feed, distrusted: &'a [String]) -> Self {
-        Self { context, feed, distrusted, ballast: None }
+        Self { context, feed, distrusted, ballast: None, made: Vec::new() }
     }
 
     /// Places each input, given with its upload. When kernels make any of them, those are still in flight, and this
@@ -77,6 +83,7 @@ impl<'a> Feeder<'a> {
         let made = copies.iter().map(|(_, copy)| TensorSpec::floats(copy.source.shape));
         memory::soil(self.context, &made.chain(outputs.iter().copied()).collect::<Vec<_>>())?;
 
+        self.made = copies.iter().map(|(_, copy)| copy).chain(&decoys).map(|copy| copy.source.shape).collect();
         self.context.device()?.stall()?;
         let mut alive = Vec::new();
         for (x, weight) in self.ballast.iter().flatten().cycle().take(4) {
@@ -97,18 +104,23 @@ impl<'a> Feeder<'a> {
         if self.feed == Feed::Upload || !source.dtype.is_float() || source.shape.elements() > SMALL {
             return None;
         }
-        let (context, shape) = (self.context, source.shape);
-        self.try_out(if self.feed == Feed::Add { Add::NAME } else { GatherRows::NAME }, || {
-            let zeros = || context.upload_uncounted(&HostTensor::from_f32(shape, vec![0.0; shape.elements()])?);
-            let copy = Copy { source: source.share(), zeros: (self.feed == Feed::Add).then(zeros).transpose()? };
-            let (values, fence) =
-                (context.download_uncounted(source)?, Fence::around(context, &[TensorSpec::floats(shape)])?);
+        let context = self.context;
+        self.try_out(self.feed.op(), || {
+            let (copy, values) = (self.copy(source)?, context.download_uncounted(source)?);
+            memory::soil(context, &[TensorSpec::floats(source.shape)])?;
             let made = self.make(&copy)?;
             context.device()?.finish_step(&[&made])?;
-            let is_right =
-                context.download_uncounted(&made)?.floats() == values.floats() && fence.is_intact(context)?;
-            Ok(is_right.then_some(copy))
+            Ok((context.download_uncounted(&made)?.floats() == values.floats()).then_some(copy))
         })
+    }
+
+    fn copy(&self, source: &Tensor) -> Result<Copy> {
+        let zeros = (self.feed == Feed::Add).then(|| self.filled(source.shape, 0.0));
+        Ok(Copy { source: source.share(), zeros: zeros.transpose()? })
+    }
+
+    fn filled(&self, shape: Shape, value: f32) -> Result<Tensor> {
+        self.context.upload_uncounted(&HostTensor::from_f32(shape, vec![value; shape.elements()])?)
     }
 
     fn find_ballast(&self) -> Option<(Tensor, Weight)> {
@@ -117,16 +129,37 @@ impl<'a> Feeder<'a> {
             return None;
         }
         self.try_out(Matmul::NAME, || {
-            let ones = |shape: Shape, dtype| HostTensor::from_floats(shape, dtype, vec![1.0; shape.elements()]);
-            let x = context.upload_uncounted(&ones(Shape::new(16, 256), DType::F32)?)?;
-            let weight =
-                context.prepared(HostWeight::Dense(ones(Shape::new(160, 256), DType::BF16)?), WeightRole::Matmul)?;
-            let fence = Fence::around(context, &[TensorSpec::floats(Shape::new(16, 160))])?;
+            let (x, shape) = (self.filled(Shape::new(16, 256), 1.0)?, Shape::new(160, 256));
+            let weight = HostWeight::Dense(HostTensor::from_floats(shape, DType::BF16, vec![1.0; shape.elements()])?);
+            let weight = context.prepared(weight, WeightRole::Matmul)?;
             let made = self.run::<Matmul>(MatmulArgs::new(&x, &weight))?;
             context.device()?.finish_step(&[&made])?;
-            context.sync()?;
-            Ok(fence.is_intact(context)?.then_some((x, weight)))
+            context.sync().map(|()| Some((x, weight)))
         })
+    }
+
+    /// Whether the kernels that ran for the last call stay inside their outputs. If not, that call's failure may be
+    /// theirs. So many outputs are made that some lie before a guard, in whatever order a pool hands out its buffers.
+    pub(super) fn is_innocent(&self) -> bool {
+        const OUTPUTS: usize = 16;
+        let stays_inside = |op, shape, make: &dyn Fn() -> Result<Tensor>| {
+            let check = || {
+                let fence = Fence::with_holes(self.context, &[TensorSpec::floats(shape)], OUTPUTS)?;
+                let made = (0..OUTPUTS).map(|_| make()).collect::<Result<Vec<_>>>()?;
+                self.context.device()?.finish_step(&made.iter().collect::<Vec<_>>())?;
+                Ok(fence.is_intact(self.context)?.then_some(()))
+            };
+            self.try_out(op, check).is_some()
+        };
+        let copies = self.made.iter().all(|&shape| {
+            let copy = self.filled(shape, 1.0).and_then(|source| self.copy(&source));
+            copy.is_ok_and(|copy| stays_inside(self.feed.op(), shape, &|| self.make(&copy)))
+        });
+        let product = |(x, weight): &(Tensor, Weight)| {
+            let shape = Shape::new(x.rows(), weight.shape.rows());
+            stays_inside(Matmul::NAME, shape, &|| self.run::<Matmul>(MatmulArgs::new(x, weight)))
+        };
+        copies && self.ballast.iter().flatten().all(product)
     }
 
     /// A faulty kernel makes no inputs, or its fault would be blamed on the op that reads them.

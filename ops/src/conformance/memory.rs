@@ -18,7 +18,7 @@ pub(super) fn dirt(spec: TensorSpec) -> Result<HostTensor> {
 
 /// Leaves dirt in the buffers that tensors of `specs` will be given next. An upload pads with zeros, so the last of them
 /// are as large as the padding would make the tensor.
-pub(super) fn soil(context: &Context, specs: &[TensorSpec]) -> Result<()> {
+pub(crate) fn soil(context: &Context, specs: &[TensorSpec]) -> Result<()> {
     let mut freed = Vec::new();
     for (row_tile, col_tile) in [(1, 1), (1, TILE), (TILE, TILE)] {
         for spec in specs {
@@ -36,22 +36,18 @@ pub(super) fn soil(context: &Context, specs: &[TensorSpec]) -> Result<()> {
 pub(super) struct Fence(Vec<(Tensor, HostTensor)>);
 
 impl Fence {
+    /// Several holes use up the buffers of this size that were free already, wherever those lie.
     pub(super) fn around(context: &Context, outputs: &[TensorSpec]) -> Result<Self> {
+        Self::with_holes(context, outputs, if context.info().platform == Platform::Simulator { 1 } else { 4 })
+    }
+
+    pub(super) fn with_holes(context: &Context, outputs: &[TensorSpec], count: usize) -> Result<Self> {
         let (mut guards, mut holes) = (Vec::new(), Vec::new());
-        let is_slow = context.info().platform == Platform::Simulator;
         for &spec in outputs {
-            // Several holes use up the buffers of this size that were free already, wherever those lie.
-            let count = if spec.shape.elements() > SMALL {
-                1
-            } else if is_slow {
-                3
-            } else {
-                9
-            };
-            let values = dirt(spec)?;
-            for index in 0..count {
+            let (values, is_small) = (dirt(spec)?, spec.shape.elements() <= SMALL);
+            for index in 0..if is_small { 2 * count + 1 } else { 1 } {
                 let tensor = context.upload_uncounted(&values)?;
-                match count > 1 && index % 2 == 0 {
+                match is_small && index % 2 == 0 {
                     true => guards.push((tensor, values.clone())),
                     false => holes.push(tensor),
                 }

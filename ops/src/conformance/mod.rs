@@ -21,6 +21,7 @@ pub use compare::Deviation;
 pub(crate) use compare::Expected;
 pub use feed::MAKING_INPUTS;
 pub use inputs::WeightFormat;
+pub(crate) use memory::soil;
 pub use paging::{PagedCache, Paging};
 pub use shadow::ShadowKv;
 pub use tolerance::Tolerance;

@@ -31,6 +31,8 @@ pub struct Trial<'a> {
     /// Each staged tensor of the case, with its upload.
     inputs: Vec<(Tensor, Tensor)>,
     pub(super) checks: usize,
+    /// Whether another op's kernel has written over this round's tensors.
+    is_spoiled: bool,
     finding: &'a mut Finding,
 }
 
@@ -60,6 +62,7 @@ impl<'a> Trial<'a> {
             shadow,
             inputs,
             checks: 0,
+            is_spoiled: false,
             finding,
         }
     }
@@ -87,7 +90,7 @@ impl Trial<'_> {
         }
         self.checks += 1;
         let spec = O::validate(&args)?;
-        if self.finding.has_failed() {
+        if self.finding.has_failed() || self.is_spoiled {
             return Ok(());
         }
         let (context, candidates) = (self.context, Candidate::<O>::all(self.context)?);
@@ -100,7 +103,12 @@ impl Trial<'_> {
         }
         let (expected, mut output) = (Expected::of::<O>(context, &args, &mut self.shadow)?, None);
         let outcome = without_panic(|| self.attempt(candidate, &args, spec, &expected, &mut output));
-        self.finding.note(outcome.unwrap_or_else(|error| Outcome::Error(error.to_string())));
+        let outcome = outcome.unwrap_or_else(|error| Outcome::Error(error.to_string()));
+        if !matches!(outcome, Outcome::Passed(_)) && !self.feeder.is_innocent() {
+            self.is_spoiled = true;
+            return Ok(());
+        }
+        self.finding.note(outcome);
         if self.settings.keep_call && self.finding.has_failed() {
             let outputs = output.as_ref().map(Output::tensors);
             self.finding.call = Some(Archive::of::<O>(context, &args, &expected, outputs.as_deref(), &self.shadow)?);

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use opsel_ops::conformance::{Archive, ShadowKv};
-use opsel_ops::{CallEvent, Error, HOST_PROVIDER, Observer, Result};
+use opsel_ops::{CallEvent, Error, HOST_PROVIDER, Observer, Result, Shape};
 
 use super::CheckedCall;
 use crate::bias::Biases;
@@ -12,6 +12,7 @@ use crate::bias::Biases;
 #[derive(Default)]
 pub(super) struct Findings {
     shadow: ShadowKv,
+    soiled: Vec<Shape>,
     pub(super) calls: usize,
     pub(super) fallbacks: usize,
     pub(super) first_wrong: Option<CheckedCall>,
@@ -22,28 +23,22 @@ pub(super) struct Findings {
     pub(super) sequence: Vec<CheckedCall>,
 }
 
-pub(super) struct Checker {
-    findings: RefCell<Findings>,
-    keeps_the_wrong_call: bool,
-}
+#[derive(Default)]
+pub(super) struct Checker(RefCell<Findings>);
 
 impl Checker {
-    pub(super) fn new(keeps_the_wrong_call: bool) -> Self {
-        Self { findings: RefCell::default(), keeps_the_wrong_call }
-    }
-
     pub(super) fn end_set_up(&self) {
-        self.findings.borrow_mut().sequence.clear();
+        self.0.borrow_mut().sequence.clear();
     }
 
     pub(super) fn take(&self) -> Findings {
-        self.findings.take()
+        self.0.take()
     }
 }
 
 impl Observer for Checker {
     fn observe(&self, call: &CallEvent<'_>) -> Result<()> {
-        let findings = &mut *self.findings.borrow_mut();
+        let findings = &mut *self.0.borrow_mut();
         *if call.provider() == HOST_PROVIDER { &mut findings.fallbacks } else { &mut findings.calls } += 1;
         call.wait()?;
         let (deviation, op, provider) = (call.compare(&mut findings.shadow)?, call.op(), call.provider());
@@ -56,7 +51,7 @@ impl Observer for Checker {
         let (site, step, arguments) = (call.site().to_owned(), call.step(), call.arguments());
         let checked = CheckedCall { op, provider, site, step, arguments, deviation };
         if !checked.deviation.is_within() {
-            findings.archive = self.keeps_the_wrong_call.then(|| call.archive(&mut findings.shadow)).transpose()?;
+            findings.archive = Some(call.archive(&mut findings.shadow)?);
             findings.first_wrong = Some(checked);
             return Err(Error::device("the call is beyond its tolerance"));
         }
@@ -65,6 +60,6 @@ impl Observer for Checker {
             findings.worst.insert((op, provider), checked.clone());
         }
         findings.sequence.push(checked);
-        Ok(())
+        call.soil(&mut findings.soiled)
     }
 }

@@ -13,7 +13,7 @@ use opsel_ops::{CallEvent, Context, Observer, Platform, Result};
 use serde::Serialize;
 
 use super::CheckedCall;
-use super::work::{Tokens, Work, distance};
+use super::work::{Order, Tokens, Work, distance};
 use crate::gate::nats;
 
 /// How far the device's log-probs are from the reference's, as the gate measures that.
@@ -80,21 +80,28 @@ impl<'a> FreeRunner<'a> {
 
     pub(super) fn check(mut self) -> Result<(FreeRun, Option<CheckedCall>)> {
         let (context, replayed) = (self.context, self.context.stats().replayed_steps);
-        let found = self.worst_of_tries(None)?;
+        // Short requests come first by default, and a recording of theirs is the likeliest to be used past its bucket.
+        let (mut order, mut found) = (Order::OneAtATime, self.worst_of_tries(Order::OneAtATime, None)?);
+        for other in [Order::AsGiven, Order::Reversed] {
+            if found.is_within() {
+                let again = self.worst_of_tries(other, None)?;
+                (order, found) = if again.error > found.error { (other, again) } else { (order, found) };
+            }
+        }
         let (waited_error_nats, limit_nats) = (self.waited, self.limit);
         let report = |problem| FreeRun { waited_error_nats, error_nats: found.error, limit_nats, problem };
         if found.is_within() {
             return Ok((report(None), None));
         }
         if context.stats().replayed_steps > replayed
-            && context.without_replay(|| self.worst_of_tries(None))?.is_within()
+            && context.without_replay(|| self.worst_of_tries(order, None))?.is_within()
         {
             let problem = "eager steps pass and replayed ones do not: a recording reads a stale input, or serves a \
                            step outside its bucket";
             return Ok((report(Some(problem.to_owned())), None));
         }
         let Some(index) = self.first_that_matters()? else {
-            let problem = "no one call is the cause: the result changes from run to run, or with what ran before";
+            let problem = "no one call is the cause: the result changes from run to run, or with the order of requests";
             return Ok((report(Some(problem.to_owned())), None));
         };
         let (before, call) = (&self.calls[index - 1], &self.calls[index]);
@@ -112,7 +119,7 @@ impl<'a> FreeRunner<'a> {
         let calls = self.calls;
         let mut fails = |ops: &BTreeSet<&str>, last: usize| {
             let is_unwaited = calls.iter().enumerate().map(|(index, call)| index <= last && ops.contains(call.op));
-            Result::<_>::Ok(!self.worst_of_tries(Some(is_unwaited.collect()))?.is_within())
+            Result::<_>::Ok(!self.worst_of_tries(Order::AsGiven, Some(is_unwaited.collect()))?.is_within())
         };
         let mut ops: BTreeSet<_> = calls.iter().map(|call| call.op).collect();
         if !fails(&ops, calls.len())? {
@@ -134,13 +141,15 @@ impl<'a> FreeRunner<'a> {
     }
 
     /// Runs until a run is wrong, a few times. With no marks nothing watches, so steps are replayed too.
-    fn worst_of_tries(&mut self, is_unwaited: Option<Vec<bool>>) -> Result<Deviation> {
-        let tries = if self.context.info().platform == Platform::Simulator { 1 } else { 3 };
+    fn worst_of_tries(&mut self, order: Order, is_unwaited: Option<Vec<bool>>) -> Result<Deviation> {
+        let tries = if self.context.info().platform == Platform::Simulator || order != Order::AsGiven { 1 } else { 3 };
         let mut worst = Deviation::under("log-probs", self.limit, self.context.precision());
         for _ in 0..tries {
-            self.scrambled.run(self.engine)?;
+            if order == Order::AsGiven {
+                self.scrambled.run(self.engine, order)?;
+            }
             let waits = is_unwaited.clone().map(|is_unwaited| Rc::new(Waits { is_unwaited, next: Cell::new(0) }) as _);
-            let tokens = self.context.observing(waits.into_iter().collect(), || self.work.run(self.engine))?;
+            let tokens = self.context.observing(waits.into_iter().collect(), || self.work.run(self.engine, order))?;
             let found = distance(self.expected, &tokens, worst.precision);
             if found.error > worst.error {
                 worst = found;

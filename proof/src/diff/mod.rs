@@ -10,7 +10,8 @@ use std::path::Path;
 use std::rc::Rc;
 
 use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
-use opsel_ops::{Context, ContextOptions, REFERENCE_DEVICE, Result};
+use opsel_ops::conformance::{Outcome, Settings};
+use opsel_ops::{Context, ContextOptions, REFERENCE_DEVICE, Result, registry};
 
 use self::checker::Checker;
 pub use self::free_run::FreeRun;
@@ -18,7 +19,7 @@ use self::free_run::FreeRunner;
 pub use self::layers::LayerError;
 use self::layers::Residuals;
 pub use self::report::{CheckedCall, DiffReport};
-use self::work::Work;
+use self::work::{Order, Work};
 use crate::verdict::require_own_providers;
 use crate::{Verdict, export, prompts};
 
@@ -61,7 +62,7 @@ pub fn diff_and_export(
 ) -> Result<DiffReport> {
     require_own_providers(context)?;
     context.observe(Vec::new())?;
-    let (checker, residuals) = (Rc::new(Checker::new(folder.is_some())), Rc::new(Residuals::default()));
+    let (checker, residuals) = (Rc::new(Checker::default()), Rc::new(Residuals::default()));
     let run = context.observing(vec![checker.clone(), residuals.clone()], || {
         let mut engine = Engine::load(context, checkpoint, options, requests)?;
         checker.end_set_up();
@@ -77,17 +78,27 @@ pub fn diff_and_export(
         fallbacks: found.fallbacks,
         first_wrong: found.first_wrong,
         worst: found.worst.into_values().collect(),
+        passes_alone: false,
         biased: found.biases.leaning(),
         layers: Vec::new(),
         drift: None,
         free_run: None,
         exported: None,
     };
-    if let Some(CheckedCall { op, provider, site, deviation, .. }) = &report.first_wrong {
-        if let Some((folder, call)) = folder.zip(found.archive) {
+    if let (Some(CheckedCall { op, provider, site, deviation, .. }), Some(call)) = (&report.first_wrong, found.archive)
+    {
+        if let Some(folder) = folder {
             export::write(folder, context, [op, provider, site, &deviation.to_string()], &call)?;
             report.exported = Some(folder.to_owned());
         }
+        let alone = registry::op(op)?.case_from(site, call).run_on(
+            op,
+            provider,
+            context,
+            &Settings::default(),
+            &mut Vec::new(),
+        );
+        report.passes_alone = matches!(alone.outcome, Outcome::Passed(_));
         return Ok(report);
     }
     let (mut engine, work, waited) = run?;
@@ -97,7 +108,7 @@ pub fn diff_and_export(
 
     let (reference, comparer) = (Context::open(&ContextOptions::new(REFERENCE_DEVICE))?, Rc::new(residuals.comparer()));
     let mut exact = Engine::load(&reference, checkpoint, options, requests)?;
-    let expected = reference.observing(vec![comparer.clone()], || work.run(&mut exact))?;
+    let expected = reference.observing(vec![comparer.clone()], || work.run(&mut exact, Order::AsGiven))?;
     drop(exact);
     report.layers = comparer.errors();
 

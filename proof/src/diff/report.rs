@@ -46,6 +46,8 @@ pub struct DiffReport {
     pub fallbacks: usize,
     /// The call that ended the run, or else the first that is wrong when nothing waits before it.
     pub first_wrong: Option<CheckedCall>,
+    /// Whether that call is right when it runs by itself. An earlier call has then left or damaged something.
+    pub passes_alone: bool,
     /// For each op and provider, the call within tolerance that came nearest to its limit.
     pub worst: Vec<CheckedCall>,
     /// Providers whose errors lean one way. They have not failed.
@@ -77,6 +79,10 @@ impl fmt::Display for DiffReport {
             write!(f, "first call beyond tolerance, after {} within it:\n{call}", calls + fallbacks - 1)?;
             if call.provider == HOST_PROVIDER {
                 writeln!(f, "  the host computed this call, so the fault is in the device's transfers")?;
+            }
+            if self.passes_alone {
+                writeln!(f, "  it is right when it runs by itself, so it keeps something from an earlier call, or")?;
+                writeln!(f, "  another op writes outside its output; `conform` names such an op")?;
             }
             if let Some(folder) = &self.exported {
                 writeln!(f, "exported it; run it again with `conform --from {}`", shell_word(folder))?;

@@ -9,6 +9,15 @@ use crate::gate::{COMPARED, logprob_limit};
 /// Each request's tokens, with their log-probs.
 pub(super) type Tokens = Vec<Vec<Token>>;
 
+/// How requests run. The last two give them other blocks and other shapes of steps.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Order {
+    AsGiven,
+    Reversed,
+    /// The last comes first.
+    OneAtATime,
+}
+
 /// Each request's prompt and continuation.
 pub(super) struct Work(Vec<[Vec<u32>; 2]>);
 
@@ -21,8 +30,18 @@ impl Work {
         Ok((Self(requests.iter().zip(&tokens).map(ids).collect()), tokens))
     }
 
-    pub(super) fn run(&self, engine: &mut Engine) -> Result<Tokens> {
-        generate(engine, self.0.iter().cloned().map(|[prompt, tokens]| Request::forced(prompt, tokens)))
+    pub(super) fn run(&self, engine: &mut Engine, order: Order) -> Result<Tokens> {
+        let requests = self.0.iter().cloned().map(|[prompt, tokens]| Request::forced(prompt, tokens));
+        let backwards = match order {
+            Order::AsGiven => return generate(engine, requests),
+            Order::Reversed => generate(engine, requests.rev())?,
+            Order::OneAtATime => requests
+                .rev()
+                .map(|request| generate(engine, [request].into_iter()))
+                .collect::<Result<Vec<_>>>()?
+                .concat(),
+        };
+        Ok(backwards.into_iter().rev().collect())
     }
 
     /// The same steps with other tokens. After them, no buffer or cache holds a right answer for a call to find.
