@@ -1,0 +1,180 @@
+//! The device: transfers, launches, and the recording of steps.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use opsel::ops::replay::Recording;
+use opsel::ops::*;
+
+use crate::faults::{Fault, Mistake};
+use crate::memory::{Buffer, Pool, View};
+use crate::queue::{Job, Stream};
+use crate::tables::table_width;
+
+pub struct Queue {
+    pub stream: Stream,
+    pub fault: Fault,
+    pool: Rc<Pool>,
+    capture: RefCell<Option<Graph>>,
+    /// Whether a job has been queued since the last wait.
+    is_busy: Cell<bool>,
+    stalls: bool,
+}
+
+/// The jobs of a step, and the buffers whose addresses they hold.
+struct Graph {
+    stream: Stream,
+    jobs: Vec<Job>,
+    buffers: Vec<Rc<Buffer>>,
+}
+
+impl Recording for Graph {
+    fn replay(&self) -> Result<()> {
+        self.jobs.iter().try_for_each(|job| self.stream.push(job.clone()))
+    }
+}
+
+impl Queue {
+    pub fn allocate(&self, shape: Shape, has_ids: bool) -> Rc<Buffer> {
+        let buffer = Rc::new(self.pool.allocate(shape, has_ids));
+        self.capture.borrow_mut().iter_mut().for_each(|graph| graph.buffers.push(buffer.clone()));
+        buffer
+    }
+
+    /// Queues `kernel`, which makes the values of each output from the inputs.
+    pub fn launch<const N: usize>(
+        &self,
+        op: &'static str,
+        mut inputs: [View; N],
+        outputs: &[Rc<Buffer>],
+        kernel: impl Fn(&[View; N]) -> Vec<Vec<f32>> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let outputs: Vec<_> = outputs.iter().map(|buffer| buffer.view.clone()).collect();
+        let mistake = self.fault.at_launch(op, &mut inputs, self.is_busy.get());
+        let job = move || {
+            let results = kernel(&inputs).into_iter().zip(&outputs);
+            results.for_each(|(values, output)| match mistake {
+                None => output.write(0, &values),
+                Some(mistake) => mistake.write(output, values),
+            });
+        };
+        if mistake == Some(Mistake::NoWait) {
+            job();
+            return Ok(());
+        }
+        self.issue(Arc::new(job))
+    }
+
+    /// Queues a copy from the host, which pads with zeros.
+    pub fn copy(&self, to: &View, values: Vec<f32>) -> Result<()> {
+        let to = to.clone();
+        self.issue(Arc::new(move || {
+            to.write(0, &values);
+            (0..to.rows).for_each(|row| (to.cols..to.padded_cols()).for_each(|col| to.set(row, col, 0.0)));
+        }))
+    }
+
+    fn issue(&self, job: Job) -> Result<()> {
+        self.is_busy.set(true);
+        match &mut *self.capture.borrow_mut() {
+            Some(graph) => graph.jobs.push(job),
+            None => self.stream.push(job)?,
+        }
+        Ok(())
+    }
+}
+
+impl Device for Queue {
+    const NAME: &'static str = "queue";
+    const OPTIONS: &'static [&'static str] = &["fault", "stall"];
+    type Tensor = Rc<Buffer>;
+    type Weight = Arc<[f32]>;
+    /// Keys and values, with a row for each slot, and the slots in a block.
+    type KvCache = ([View; 2], usize);
+
+    fn open(options: &DeviceOptions) -> Result<Self> {
+        let (fault, stalls) = (options.get("fault")?.unwrap_or_default(), options.get("stall")?.unwrap_or(false));
+        let (pool, capture, is_busy) = Default::default();
+        Ok(Self { stream: Stream::start(), fault, pool, capture, is_busy, stalls })
+    }
+
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo::new(Platform::StandIn, "a queue on a worker thread")
+    }
+
+    fn precision(&self) -> Precision {
+        Precision::Reduced
+    }
+
+    fn activation_dtype(&self) -> DType {
+        DType::BF16
+    }
+
+    fn upload(&self, tensor: &HostTensor) -> Result<Rc<Buffer>> {
+        let buffer = self.allocate(tensor.shape(), !tensor.dtype().is_float());
+        self.copy(&buffer.view, tensor.floats().into_owned())?;
+        self.sync().map(|()| buffer)
+    }
+
+    fn download(&self, buffer: &Rc<Buffer>, shape: Shape) -> Result<HostTensor> {
+        self.sync()?;
+        HostTensor::from_floats(shape, if buffer.view.has_ids { DType::U32 } else { DType::BF16 }, buffer.view.read())
+    }
+
+    fn prepare_weight(&self, weight: &HostWeight, _: WeightRole) -> Result<Arc<[f32]>> {
+        Ok(weight.floats().into_iter().map(|value| DType::BF16.round(value)).collect())
+    }
+
+    fn new_kv(&self, layout: &KvLayout) -> Result<Self::KvCache> {
+        let shape = Shape::new(layout.blocks * layout.block_size, layout.width());
+        Ok(([(); 2].map(|()| View::apart(shape, false)), layout.block_size))
+    }
+
+    fn read_kv(&self, (parts, slots): &Self::KvCache, block: usize) -> Result<KvBlock> {
+        self.sync()?;
+        let [keys, values] =
+            parts.each_ref().map(|part| (0..*slots).flat_map(|slot| part.row(block * slots + slot)).collect());
+        Ok(KvBlock::new(keys, values))
+    }
+
+    fn write_kv(&self, ([keys, values], slots): &mut Self::KvCache, block: usize, data: &KvBlock) -> Result<()> {
+        self.sync()?;
+        keys.write(block * *slots, &data.keys);
+        values.write(block * *slots, &data.values);
+        Ok(())
+    }
+
+    fn sync(&self) -> Result<()> {
+        if self.is_busy.replace(false) { self.stream.wait() } else { Ok(()) }
+    }
+
+    fn finish_step(&self, _: &[&Rc<Buffer>]) -> Result<()> {
+        // A replay queues its jobs without passing `issue`.
+        self.is_busy.set(true);
+        Ok(())
+    }
+
+    fn stall(&self) -> Result<()> {
+        if self.stalls { self.issue(Arc::new(|| std::thread::sleep(Duration::from_millis(3)))) } else { Ok(()) }
+    }
+
+    fn bucket(&self, step: &Step) -> Option<u64> {
+        let is_decoding = step.rows() == step.sequences().len();
+        self.fault.bucket(is_decoding.then(|| table_width(step) as u64))
+    }
+
+    fn record(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Recording>> {
+        self.capture.replace(Some(Graph { stream: self.stream.clone(), jobs: Vec::new(), buffers: Vec::new() }));
+        let ran = pass();
+        let graph = self.capture.take().ok_or_else(|| Error::device("the capture was lost"))?;
+        ran.map(|()| Box::new(graph) as _)
+    }
+
+    fn close(&self) -> Result<()> {
+        self.sync()
+    }
+}
+
+register_device!(Queue);

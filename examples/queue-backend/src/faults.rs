@@ -1,0 +1,201 @@
+//! The mistakes that can be planted. A backend of your own needs nothing of this file.
+
+use std::cell::{Cell, RefCell};
+use std::str::FromStr;
+
+use opsel::ops::*;
+
+use crate::device::Queue;
+use crate::memory::{TILE, View};
+use crate::providers::Queued;
+use crate::tables::Table;
+
+/// A mistake, whose name in `--device-opt fault=MISTAKE:OP` is in lower case with hyphens. `OP` may be `all`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mistake {
+    /// The last element of the output is not written. A right provider of the same op runs first.
+    Unwritten,
+    /// The kernel adds to its output.
+    AssumesZeros,
+    /// Positions and slots are kept from the first call of each shape.
+    CachedByShape,
+    /// A reduction runs over its rows' padding too.
+    ReadsPadding,
+    /// The kernel writes 64 bytes past its output.
+    Overruns,
+    /// The kernel runs at once, ahead of the queue.
+    NoWait,
+    /// The device merges the kernel with the one just queued, wrongly: a norm with a sum, an activation with a product.
+    HiddenFusion,
+    /// The rows of a batch are taken for one sequence.
+    WrongInBatch,
+    /// Each chunk of a prompt starts at position 0.
+    WrongInSecondChunk,
+    /// A segmentation fault, for an output of one shape.
+    Segfaults,
+    /// An exit with code 0, for that shape.
+    Exits,
+    /// A kernel that never ends, for that shape.
+    Hangs,
+    /// Results are cut to `bf16`, and not rounded.
+    Truncates,
+    /// Results are a tenth too small. In a fused op, this leaves fusion on.
+    Wrong,
+    /// Positions are a kernel's constants, and so stale in a replay.
+    StalePositions,
+    /// So is the block table.
+    StaleBlocks,
+    /// One recording serves every length.
+    OneBucket,
+}
+
+use Mistake::*;
+
+const NAMES: [(&str, Mistake); 17] = [
+    ("unwritten", Unwritten),
+    ("assumes-zeros", AssumesZeros),
+    ("cached-by-shape", CachedByShape),
+    ("reads-padding", ReadsPadding),
+    ("overruns", Overruns),
+    ("no-wait", NoWait),
+    ("hidden-fusion", HiddenFusion),
+    ("wrong-in-batch", WrongInBatch),
+    ("wrong-in-second-chunk", WrongInSecondChunk),
+    ("segfaults", Segfaults),
+    ("exits", Exits),
+    ("hangs", Hangs),
+    ("truncates", Truncates),
+    ("wrong", Wrong),
+    ("stale-positions", StalePositions),
+    ("stale-blocks", StaleBlocks),
+    ("one-bucket", OneBucket),
+];
+
+impl Mistake {
+    /// Stores a kernel's results.
+    pub(crate) fn write(self, output: &View, mut values: Vec<f32>) {
+        // The first pass of `diff` has 66 rows, the gate's long prompt 320, and each op has a case of 33.
+        let is_fatal = [33, 66, 320].contains(&output.rows);
+        match self {
+            Unwritten => drop(values.pop()),
+            AssumesZeros => values.iter_mut().zip(output.read()).for_each(|(value, old)| *value += old),
+            Overruns => output.neighbour().write(0, &[1.0; TILE]),
+            Truncates if !output.has_ids => {
+                values.iter_mut().for_each(|it| *it = f32::from_bits(it.to_bits() & !0xffff))
+            }
+            HiddenFusion => values.iter_mut().step_by(2).for_each(|value| *value *= 0.5),
+            Wrong => values.iter_mut().for_each(|value| *value *= 0.9),
+            // SAFETY: there is none. No process maps its first page, so this is the crash that was asked for.
+            Segfaults if is_fatal => unsafe { std::ptr::dangling_mut::<u8>().write_volatile(0) },
+            Exits if is_fatal => std::process::exit(0),
+            Hangs if is_fatal => loop {
+                std::thread::park();
+            },
+            _ => {}
+        }
+        output.write(0, &values);
+    }
+}
+
+/// What is planted, and where. With a mistake that needs neither, the device does not fuse or replay.
+#[derive(Default)]
+pub struct Fault {
+    planted: Cell<Option<Mistake>>,
+    op: String,
+    last_op: Cell<&'static str>,
+    kept: RefCell<Vec<(Table, View)>>,
+}
+
+impl FromStr for Fault {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, op) = text.split_once(':').ok_or("expected MISTAKE:OP")?;
+        let (_, mistake) = NAMES.iter().find(|(known, _)| *known == name).ok_or("no such mistake")?;
+        if op != "all" && registry::op(op).is_err() {
+            return Err("no such op".to_owned());
+        }
+        Ok(Self { planted: Cell::new(Some(*mistake)), op: op.to_owned(), ..Self::default() })
+    }
+}
+
+impl Fault {
+    fn in_op(&self, op: &str) -> Option<Mistake> {
+        self.planted.get().filter(|_| self.op == op || self.op == "all")
+    }
+
+    pub fn allows_fusion(&self) -> Result<(), Unavailable> {
+        let allows = matches!(self.planted.get(), None | Some(Wrong | StalePositions | StaleBlocks | OneBucket));
+        if allows { Ok(()) } else { Err(Unavailable::new("a mistake is planted in its parts")) }
+    }
+
+    pub fn bucket(&self, right: Option<u64>) -> Option<u64> {
+        right
+            .filter(|_| self.allows_fusion().is_ok())
+            .map(|it| if self.planted.get() == Some(OneBucket) { 0 } else { it })
+    }
+
+    /// The mistake of this launch. `is_busy` says that the launch before it has not been waited for.
+    pub fn at_launch(&self, op: &'static str, inputs: &mut [View], is_busy: bool) -> Option<Mistake> {
+        let pair = (self.last_op.replace(op), op);
+        let is_merged = is_busy && matches!(pair, ("Add", "RmsNorm") | ("Matmul", "SiluAndMul"));
+        let mistake = self.in_op(op).filter(|&mistake| mistake != HiddenFusion || is_merged)?;
+        if mistake == ReadsPadding {
+            inputs.iter_mut().for_each(|input| input.overread = input.padded_cols() - input.cols);
+        }
+        Some(mistake)
+    }
+
+    /// What a kernel of `op` reads in place of the step's own table.
+    pub fn table(&self, op: &str, table: Table, step: &Step) -> Option<View> {
+        let shape = table.shape(step);
+        let constant = |values: Vec<f32>| {
+            let view = View::apart(shape, true);
+            view.write(0, &values);
+            view
+        };
+        let right = || table.values(step, shape.cols());
+        match (self.in_op(op)?, table) {
+            (StalePositions, Table::Positions) | (StaleBlocks, Table::Blocks(_)) => Some(constant(right())),
+            (CachedByShape, Table::Positions | Table::Slots(_)) => {
+                let mut kept = self.kept.borrow_mut();
+                kept.push((table, constant(right())));
+                kept.iter().find(|(kind, view)| *kind == table && view.shape() == shape).map(|(_, view)| view.clone())
+            }
+            (WrongInBatch, Table::Positions) => {
+                Some(constant((step.positions()[0]..).take(step.rows()).map(|position| position as f32).collect()))
+            }
+            (WrongInSecondChunk, Table::Positions) => {
+                let spans = step.sequences().iter().map(Sequence::positions);
+                let spans = spans.map(|span| if span.len() > 1 { 0..span.len() } else { span });
+                Some(constant(spans.flatten().map(|position| position as f32).collect()))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// A right provider, whose answer stays in the pool for one that leaves its output unwritten. A model calls only this one.
+struct Spare;
+
+impl<O: Op> Provider<O> for Spare
+where
+    Queued: Provider<O, Device = Queue>,
+{
+    type Device = Queue;
+    const NAME: &'static str = "spare";
+    const PRIORITY: i32 = 1;
+
+    fn available(queue: &Queue) -> Result<(), Unavailable> {
+        if queue.fault.in_op(O::NAME) == Some(Unwritten) { Ok(()) } else { Err(Unavailable::new("not planted")) }
+    }
+
+    fn run(call: &Call<'_, Queue>, args: &O::Args<'_>) -> Result<<O::Output as Output>::On<Queue>> {
+        let planted = call.device().fault.planted.take();
+        let output = <Queued as Provider<O>>::run(call, args);
+        call.device().fault.planted.set(planted);
+        output
+    }
+}
+
+register_provider!(Spare: RmsNorm, SiluAndMul);

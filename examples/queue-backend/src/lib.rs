@@ -1,0 +1,15 @@
+//! The device `queue`, which behaves as a real runtime does: kernels run later, on another thread, in pooled memory
+//! that nobody clears, on `bf16` rows padded to 32. It has fused kernels and a specialist, and replays decoding steps.
+//!
+//! `--device-opt fault=MISTAKE:OP` plants one of the mistakes in [`Mistake`], which is how opsel tests its checks.
+
+mod device;
+mod faults;
+mod fused;
+mod kernels;
+mod memory;
+mod providers;
+mod queue;
+mod tables;
+
+pub use faults::Mistake;

@@ -1,0 +1,138 @@
+//! The chip's memory: slabs of 16-bit cells, and a pool that hands them out again as they were left.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::Relaxed;
+
+use opsel::ops::{DType, Shape};
+
+/// Rows are padded to a multiple of this many cells.
+pub const TILE: usize = 32;
+const SLAB: usize = 1 << 20;
+
+type Slab = Arc<[AtomicU16]>;
+
+/// A tile of slack follows, so that a stray write stays inside.
+fn new_slab(cells: usize) -> Slab {
+    (0..cells + TILE).map(|_| AtomicU16::new(0)).collect()
+}
+
+/// The address and layout of a matrix of `bf16` values, or of ids in two cells each. It does not own its cells.
+#[derive(Clone)]
+pub struct View {
+    slab: Slab,
+    offset: usize,
+    pub rows: usize,
+    pub cols: usize,
+    pub has_ids: bool,
+    /// Columns of padding that a reduction wrongly takes in.
+    pub overread: usize,
+}
+
+impl View {
+    /// Zeros, outside the pool.
+    pub fn apart(shape: Shape, has_ids: bool) -> Self {
+        let view = Self::at((new_slab(0), 0), shape, has_ids);
+        Self { slab: new_slab(view.cells()), ..view }
+    }
+
+    fn at((slab, offset): (Slab, usize), shape: Shape, has_ids: bool) -> Self {
+        Self { slab, offset, rows: shape.rows(), cols: shape.cols(), has_ids, overread: 0 }
+    }
+
+    pub fn shape(&self) -> Shape {
+        Shape::new(self.rows, self.cols)
+    }
+
+    pub fn padded_cols(&self) -> usize {
+        self.cols.next_multiple_of(TILE)
+    }
+
+    fn cells(&self) -> usize {
+        (self.rows * self.padded_cols()) << usize::from(self.has_ids)
+    }
+
+    fn cell(&self, row: usize, col: usize) -> usize {
+        self.offset + ((row * self.padded_cols() + col) << usize::from(self.has_ids))
+    }
+
+    pub fn get(&self, row: usize, col: usize) -> f32 {
+        let (cell, bits) = (self.cell(row, col), |cell: usize| u32::from(self.slab[cell].load(Relaxed)));
+        if self.has_ids { (bits(cell) << 16 | bits(cell + 1)) as f32 } else { f32::from_bits(bits(cell) << 16) }
+    }
+
+    pub fn set(&self, row: usize, col: usize, value: f32) {
+        let bits = if self.has_ids { value as u32 } else { DType::BF16.round(value).to_bits() };
+        self.slab[self.cell(row, col)].store((bits >> 16) as u16, Relaxed);
+        if self.has_ids {
+            self.slab[self.cell(row, col) + 1].store(bits as u16, Relaxed);
+        }
+    }
+
+    pub fn id(&self, row: usize, col: usize) -> usize {
+        self.get(row, col) as usize
+    }
+
+    pub fn row(&self, row: usize) -> Vec<f32> {
+        (0..self.cols).map(|col| self.get(row, col)).collect()
+    }
+
+    pub fn read(&self) -> Vec<f32> {
+        (0..self.rows).flat_map(|row| self.row(row)).collect()
+    }
+
+    /// Writes from the start of `first_row`, and leaves the padding as it is.
+    pub fn write(&self, first_row: usize, values: &[f32]) {
+        for (row, values) in (first_row..).zip(values.chunks(self.cols)) {
+            values.iter().enumerate().for_each(|(col, &value)| self.set(row, col, value));
+        }
+    }
+
+    /// The tile that follows it in memory.
+    pub fn neighbour(&self) -> Self {
+        Self::at((self.slab.clone(), self.offset + self.cells()), Shape::new(1, TILE), false)
+    }
+}
+
+/// Cells from the pool, which get back there when the last handle goes. The queue runs in order, so they are free
+/// to use at once, though a kernel that reads them may still be waiting.
+pub struct Buffer {
+    pub view: View,
+    pool: Rc<Pool>,
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.pool
+            .free
+            .borrow_mut()
+            .entry(self.view.cells())
+            .or_default()
+            .push((self.view.slab.clone(), self.view.offset));
+    }
+}
+
+#[derive(Default)]
+pub struct Pool {
+    /// By size.
+    free: RefCell<HashMap<usize, Vec<(Slab, usize)>>>,
+    slab: RefCell<Slab>,
+    used: Cell<usize>,
+}
+
+impl Pool {
+    pub fn allocate(self: &Rc<Self>, shape: Shape, has_ids: bool) -> Buffer {
+        let cells = View::at((Slab::default(), 0), shape, has_ids).cells();
+        let place = self.free.borrow_mut().get_mut(&cells).and_then(Vec::pop).unwrap_or_else(|| {
+            if self.used.get() + cells + TILE > self.slab.borrow().len() {
+                self.slab.replace(new_slab(cells.max(SLAB)));
+                self.used.set(0);
+            }
+            (self.slab.borrow().clone(), self.used.replace(self.used.get() + cells))
+        });
+        Buffer { view: View::at(place, shape, has_ids), pool: self.clone() }
+    }
+}
