@@ -93,3 +93,19 @@ impl OpCounts {
         self
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use opsel_ops::{RopeFromCache, RopeNeox};
+
+    use super::*;
+
+    #[test]
+    fn only_the_rope_path_that_was_asked_for_is_left() {
+        let cached = OpCounts::default().at_set_up::<RopeCosSinCache>(1).per_pass::<RopeFromCache>(4);
+        let direct = OpCounts::default().per_pass::<RopeNeox>(4);
+        for (path, wanted) in [(RopePath::Cache, &cached), (RopePath::Direct, &direct)] {
+            assert_eq!(cached.clone().or(direct.clone()).on_path(path).alternatives(), wanted.alternatives());
+        }
+    }
+}

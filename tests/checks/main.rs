@@ -1,6 +1,7 @@
 //! The checking commands, through the `opsel` binary.
 
 mod files;
+mod fusion;
 mod gate;
 mod goldens;
 mod known;

@@ -2,6 +2,7 @@
 
 mod contracts;
 mod extended;
+mod fused;
 mod selector;
 mod validation;
 

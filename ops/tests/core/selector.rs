@@ -9,9 +9,9 @@ use opsel_ops::*;
 use crate::{floats, tensor};
 
 /// Three devices that differ only in their providers.
-struct Plain<const N: usize>;
-const PLAIN: usize = 0;
-const REVERSED: usize = 1;
+pub struct Plain<const N: usize>;
+pub const PLAIN: usize = 0;
+pub const REVERSED: usize = 1;
 const CLASHING: usize = 2;
 
 impl<const N: usize> Device for Plain<N> {
