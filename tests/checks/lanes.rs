@@ -79,6 +79,15 @@ fn a_known_gate_is_never_passed_and_a_new_fault_in_it_fails_the_check() {
 }
 
 #[test]
+fn a_gate_that_panics_leaves_no_earlier_result() {
+    let repository = Repository::with_lanes(&["npu"]);
+    record(&repository, &[]);
+    repository.shows("| llama | ↩️ declined (16/16) |");
+    gives(record(&repository, &[npu::PANIC]), Verdict::Fail, "model llama is Failed");
+    repository.shows("| llama | ❌ failed |");
+}
+
+#[test]
 fn other_cases_or_another_build_of_the_ops_make_their_cells_stale_where_the_lane_cannot_run() {
     let repository = without_models();
     record(&repository, &[]);

@@ -7,6 +7,8 @@ use opsel::ops::*;
 /// Cases of `Add`, each with the number of columns that only it has.
 pub const ONE: (&str, usize) = ("31x33", 33);
 pub const OTHER: (&str, usize) = ("1x1", 1);
+/// No number of columns, but a bug that panics in every sum.
+pub const PANIC: usize = 0;
 
 thread_local! {
     static WRONG_AT: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
@@ -69,6 +71,7 @@ impl Provider<Add> for Npu {
     const NAME: &'static str = "adder";
 
     fn run(call: &Call<'_, Self>, args: &AddArgs<'_>) -> Result<HostTensor> {
+        assert!(!WRONG_AT.with_borrow(|cols| cols.contains(&PANIC)), "the planted panic");
         let (a, b) = (call.tensor(args.a)?.floats(), call.tensor(args.b)?.floats());
         let is_wrong = a.len() == b.len() && WRONG_AT.with_borrow(|cols| cols.contains(&args.a.cols()));
         let sums = a.iter().zip(b.iter().cycle()).map(|(a, b)| a + b + f32::from(u8::from(is_wrong)));

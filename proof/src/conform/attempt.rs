@@ -1,9 +1,10 @@
 //! One provider on one case, in a form that can outlive the process that ran it.
 
-use opsel_ops::{Context, ContextOptions, Result};
+use opsel_ops::{Context, ContextOptions, Error, Result};
 use std::panic::RefUnwindSafe;
 
 use opsel_ops::conformance::{Bias, Deviation, Outcome};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::CaseStatus;
@@ -18,6 +19,8 @@ pub struct Attempt {
     pub(super) reason: Option<String>,
     pub(super) bias: Bias,
     pub(super) is_exported: bool,
+    /// The result of an attempt that is a whole gate, as JSON.
+    gate: Option<String>,
 }
 
 impl Attempt {
@@ -37,7 +40,7 @@ impl Attempt {
             Outcome::Error(reason) => (CaseStatus::Failed, None, Some(reason)),
             other => (CaseStatus::Failed, None, Some(format!("{other:?}"))),
         };
-        Self { status: Some(status), worst, reason, bias, is_exported: false }
+        Self { status: Some(status), worst, reason, bias, ..Self::default() }
     }
 }
 
@@ -57,9 +60,29 @@ pub trait Runner: Sync + RefUnwindSafe {
         attempt()
     }
 
+    /// The same for a whole gate. Its calls may be slow, so they have no time limit unless one was asked for.
+    fn run_gate(&self, attempt: &mut dyn FnMut() -> Result<Attempt>) -> Result<Attempt> {
+        attempt()
+    }
+
     /// The ops that ended a process while they made the inputs of others.
     fn distrusted(&self) -> Vec<String> {
         Vec::new()
+    }
+}
+
+/// The result of `gate`, or else how an earlier process ended in it.
+pub(crate) fn outlive<T: Serialize + DeserializeOwned>(
+    runner: &dyn Runner,
+    gate: impl Fn() -> Result<T>,
+) -> Result<Result<T, String>> {
+    let lost = |error: serde_json::Error| Error::system(format!("cannot keep a gate's result: {error}"), error);
+    let attempt = runner.run_gate(&mut || {
+        Ok(Attempt { gate: Some(serde_json::to_string(&gate()?).map_err(lost)?), ..Attempt::default() })
+    })?;
+    match attempt.gate {
+        Some(json) => serde_json::from_str(&json).map(Ok).map_err(lost),
+        None => Ok(Err(attempt.reason.unwrap_or_default())),
     }
 }
 

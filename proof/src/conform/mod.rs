@@ -10,6 +10,7 @@ use opsel_ops::conformance::{Case, Settings};
 use opsel_ops::registry::{self, OpEntry};
 use opsel_ops::{Context, ContextOptions, Platform, Result};
 
+pub(crate) use self::attempt::outlive;
 pub use self::attempt::{Attempt, InProcess, Runner};
 pub use self::report::{CaseResult, CaseStatus, ConformReport};
 use crate::bias::Biases;
@@ -140,7 +141,7 @@ pub fn conform_with(context: &Context, options: &ConformOptions, runner: &dyn Ru
                     }
                     Ok(attempt)
                 })?;
-                let Attempt { status: Some(status), worst, reason, bias, is_exported } = attempt else { continue };
+                let Attempt { status: Some(status), worst, reason, bias, is_exported, .. } = attempt else { continue };
                 if is_exported {
                     (report.exported, settings.keep_call) = (options.export.clone(), false);
                 }

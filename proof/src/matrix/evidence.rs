@@ -11,9 +11,11 @@ use serde::{Deserialize, Serialize};
 use super::inputs::case_ids_sha256;
 use super::plan::{Lane, Options};
 use crate::file::{error_in, read_versioned, write_whole};
-use crate::{CaseStatus, ConformReport, GateReport, JunitCase, Verdict};
+use crate::{Biased, CaseStatus, ConformReport, GateReport, JunitCase, Verdict};
 
 const VERSION: u64 = 2;
+/// How the reason starts when a case or a gate cost its process.
+pub(super) const ENDINGS: [&str; 2] = ["crashed", "hung"];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Evidence {
@@ -57,6 +59,12 @@ pub(super) struct OpResult {
     declined_at_real_shapes: usize,
     pub(super) decline_reasons: BTreeSet<String>,
     pub(super) cases_not_run: Vec<String>,
+    /// The providers whose errors lean one way, each with the mean fraction by which its results are too large.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) biased: BTreeMap<String, f32>,
+    /// The providers that skipped every case.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(super) unreached: BTreeSet<String>,
     /// Whether the op runs as its parts where it has no provider.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     fused: bool,
@@ -91,6 +99,9 @@ pub(super) struct ModelResult {
     #[serde(default)]
     pub(super) failing: BTreeMap<String, String>,
     pub(super) problems: Vec<String>,
+    /// How prompts that failed did when they were run in other ways.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) diagnosis: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -100,6 +111,9 @@ pub(super) struct GateFigures {
     precision: Option<Precision>,
     pub(super) prompts: usize,
     pub(super) passed: usize,
+    /// The prompts that passed in the batched phase.
+    #[serde(default)]
+    pub(super) passed_batched: Option<usize>,
     strict: usize,
     near_tie: usize,
     divergent: usize,
@@ -189,6 +203,12 @@ impl OpResult {
         for (op, case) in &report.not_run {
             ops.entry((*op).to_owned()).or_default().cases_not_run.push(case.clone());
         }
+        for (op, provider) in &report.unreached {
+            ops.entry((*op).to_owned()).or_default().unreached.insert((*provider).to_owned());
+        }
+        for Biased { op, provider, growth } in &report.biased {
+            ops.entry((*op).to_owned()).or_default().biased.insert((*provider).to_owned(), *growth);
+        }
         for op in registry::ops().into_iter().filter(|op| op.is_fused()) {
             ops.entry(op.name().to_owned()).or_default().fused = true;
         }
@@ -212,19 +232,37 @@ impl OpResult {
     }
 }
 
+/// `crashed` or `hung`, if `reason` is that of a run that cost its process.
+fn ending(reason: &str) -> Option<&'static str> {
+    ENDINGS.into_iter().find(|word| reason.split_once(": ").is_some_and(|(first, _)| first == *word))
+}
+
+impl Case {
+    pub(super) fn ending(&self) -> Option<&'static str> {
+        self.reason.as_deref().filter(|_| self.status == Status::Failed).and_then(ending)
+    }
+}
+
 impl ModelResult {
+    pub(super) fn ending(&self) -> Option<&'static str> {
+        ending(self.problems.first()?)
+    }
+
     pub(super) fn without_gate(status: Status, problem: String) -> Self {
-        let (inputs_sha256, checkpoint_sha256, failing) = Default::default();
-        Self { status, inputs_sha256, checkpoint_sha256, gate: None, failing, problems: vec![problem] }
+        let (inputs_sha256, checkpoint_sha256, failing, diagnosis) = Default::default();
+        Self { status, inputs_sha256, checkpoint_sha256, gate: None, failing, problems: vec![problem], diagnosis }
     }
 
     pub(super) fn of(report: &GateReport) -> Self {
-        let (declines, fallbacks) = (report.stats.declines(), report.stats.fallbacks());
+        // The last proof covers both phases.
+        let tallies = &report.batched.proof.ops;
+        let (declines, fallbacks) = tallies.iter().fold((0, 0), |sum, it| (sum.0 + it.declines, sum.1 + it.fallbacks));
         let failing: BTreeMap<_, _> = report.junit().iter().filter_map(JunitCase::failure).collect();
-        let only_the_proof_fails = failing.len() == 1 && !report.proof.holds;
+        let numbers_hold = [report.passed, report.batched.passed] == [report.prompts; 2]
+            && report.pair.as_ref().is_none_or(|pair| pair.holds);
         let status = match report.verdict {
             Verdict::Pass => Status::Passed,
-            _ if only_the_proof_fails && declines + fallbacks > 0 => Status::Declined,
+            _ if numbers_hold && declines + fallbacks > 0 => Status::Declined,
             _ => Status::Failed,
         };
         let mut providers = BTreeMap::<_, BTreeSet<_>>::new();
@@ -236,6 +274,7 @@ impl ModelResult {
             precision: Some(report.precision),
             prompts: report.prompts,
             passed: report.passed,
+            passed_batched: Some(report.batched.passed),
             strict: report.strict,
             near_tie: report.near_tie,
             divergent: report.divergent,
@@ -249,6 +288,8 @@ impl ModelResult {
         };
         let pair_problems = report.pair.iter().flat_map(|pair| &pair.problems);
         let problems = report.proof.problems.iter().chain(pair_problems).cloned().collect();
-        Self { status, inputs_sha256: None, checkpoint_sha256: None, gate: Some(gate), failing, problems }
+        let diagnosis = report.diagnosis.as_ref().map(ToString::to_string).unwrap_or_default();
+        let diagnosis = diagnosis.lines().map(|line| line.trim_start_matches("diagnosis: ").to_owned()).collect();
+        Self { status, inputs_sha256: None, checkpoint_sha256: None, gate: Some(gate), failing, problems, diagnosis }
     }
 }

@@ -67,11 +67,16 @@ pub(super) fn differences(stored: &Evidence, fresh: &Evidence) -> Vec<String> {
         if before.providers == now.providers || !statuses.contains(&Status::Failed) {
             found.extend(changed(&what, statuses));
         }
-        for Case { case, provider, status, .. } in &now.cases {
+        for result @ Case { case, provider, status, .. } in &now.cases {
             let earlier = before.cases.iter().find(|it| (&it.case, &it.provider) == (case, provider));
             if earlier.is_some() || *status == Status::Failed {
                 let statuses = [earlier.map_or(Status::NotRun, |it| it.status), *status];
-                found.extend(changed(&format!("{what}, case {case} on {provider},"), statuses));
+                let what = format!("{what}, case {case} on {provider},");
+                let other_end = || {
+                    let [before, now] = [earlier?, result].map(|it| it.ending().unwrap_or("failed"));
+                    (before != now).then(|| format!("{what} {before} in the evidence, and {now} here"))
+                };
+                found.extend(changed(&what, statuses).or_else(other_end));
             }
         }
     }
@@ -92,7 +97,9 @@ fn changed(what: &str, [before, now]: [Status; 2]) -> Option<String> {
 
 /// What is wrong with a gate, without the figures that vary between machines.
 fn faults(result: &ModelResult) -> String {
-    let Some(gate) = &result.gate else { return "no finished gate".to_owned() };
+    let Some(gate) = &result.gate else {
+        return format!("a gate that {}", result.ending().unwrap_or("did not finish"));
+    };
     let failing = Vec::from_iter(result.failing.keys().map(String::as_str)).join(", ");
     format!("[{failing}] failing with {} declines and {} fallbacks", gate.declines, gate.fallbacks)
 }

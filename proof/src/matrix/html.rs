@@ -57,9 +57,14 @@ fn op_details(column: &Column<'_>, name: &str) -> Option<Value> {
     let cases = cases.into_iter().map(|case| {
         let known = column.lane.known_case(name, &case.case, &case.provider).filter(|_| case.status == Status::Failed);
         let measured = case.error.zip(case.limit).map(|(error, limit)| measured(error, limit));
-        context! { known, measured, ..Value::from_serialize(case) }
+        context! { known, measured, ending => case.ending(), ..Value::from_serialize(case) }
     });
-    Some(context! { op => result, cases => Value::from_iter(cases) })
+    let lean = |(provider, growth): (&String, &f32)| {
+        let way = if *growth < 0.0 { "small" } else { "large" };
+        format!("the results of {provider} are on average {:.2}% too {way}", growth.abs() * 100.0)
+    };
+    let biased = Vec::from_iter(result.biased.iter().map(lean));
+    Some(context! { op => result, biased, cases => Value::from_iter(cases) })
 }
 
 fn model_details(column: &Column<'_>, name: &str) -> Option<Value> {

@@ -1,6 +1,7 @@
 //! Runs a lane, and adds the results to its evidence.
 
 use std::fs::{self, File};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use opsel_models::{EngineOptions, RopePath};
 use opsel_ops::{Context, ContextOptions, Error, ErrorKind, REFERENCE_DEVICE, Result};
@@ -10,6 +11,7 @@ use super::findings::Findings;
 use super::inputs::OPS_SHA256;
 use super::plan::{self, Lane, Model, Rope};
 use super::{EVIDENCE, Matrix, MatrixReport};
+use crate::conform::outlive;
 use crate::file::error_in;
 use crate::quote::one_line;
 use crate::verdict::require_own_providers;
@@ -107,7 +109,7 @@ impl Matrix {
         if let Err(refusal) = options.check(context, checkpoint.architecture()) {
             return Ok(ModelResult::without_gate(Status::Declined, refusal.to_string()));
         }
-        match gate(context, &checkpoint, Some(&goldens), &options) {
+        let run = || match gate(context, &checkpoint, Some(&goldens), &options) {
             Ok(report) if report.oracle == REFERENCE_DEVICE => Err(Error::input(format!(
                 "the goldens of `{}` are from the reference device, and so no evidence about a model",
                 model.name
@@ -120,6 +122,11 @@ impl Matrix {
                 Ok(ModelResult::without_gate(Status::Failed, error.to_string()))
             }
             Err(error) => Err(error),
-        }
+        };
+        // A gate that never returns must not leave an earlier pass in the evidence.
+        let failed = |reason: String| ModelResult::without_gate(Status::Failed, reason);
+        let panicked = |_| Ok(failed("the gate ended in a panic".to_owned()));
+        Ok(outlive(self.runner, || catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(panicked))?
+            .unwrap_or_else(failed))
     }
 }

@@ -6,7 +6,7 @@ use opsel_ops::{Platform, Result};
 use serde::Serialize;
 
 use super::Matrix;
-use super::evidence::{Evidence, ModelResult, OpResult, Status};
+use super::evidence::{ENDINGS, Evidence, GateFigures, ModelResult, OpResult, Status};
 use super::inputs::{OPS_SHA256, case_ids_sha256};
 use super::plan::{Lane, Model};
 use crate::file::error_in;
@@ -14,11 +14,12 @@ use crate::file::error_in;
 pub(super) const OPS_TITLE: &str = "Ops: conformance of every available provider";
 pub(super) const MODELS_TITLE: &str = "Models: the parity gate on an outside oracle's goldens, with the backend proof";
 pub(super) const LANE_HEADER: [&str; 8] = ["Lane", "Device", "Ran on", "SDK", "Date", "Options", "Class", "Providers"];
-pub(super) const LEGEND: [[&str; 2]; 9] = [
+pub(super) const LEGEND: [[&str; 2]; 10] = [
     ["✅ hardware", "Passed on the chip that the providers are written for."],
     ["🧪 simulator, 🧪 stand-in", "Passed with real numbers, but not on that chip."],
     ["↩️ declined", "Nothing was wrong, but the device declined a real model's shape, or left work to the host."],
-    ["❌ failed", "A wrong result, or an error."],
+    ["❌ failed", "A wrong result, an error, a crash or a hang."],
+    ["(biased)", "A provider's errors lean one way. That fails nothing, but such errors add up over layers."],
     ["⚠️ known", "It fails, and the lane lists each failure with a reason."],
     ["⌛ stale", "The lane's sources, the ops' cases and tolerances, or the model's files have changed since it ran."],
     ["decomposed", "A fused op with no provider, which runs as its parts."],
@@ -118,10 +119,18 @@ impl Column<'_> {
             && case_ids_sha256(name).is_none_or(|now| result.case_ids_sha256 == Some(now));
         let stale = self.stale.or((!is_current).then_some("the ops, their cases or their tolerances have changed"));
         let listed = result.failing().filter(|it| self.lane.known_case(name, &it.case, &it.provider).is_some()).count();
-        let counts =
-            [(result.failed, "failing"), (result.declined, "declined"), (result.cases_not_run.len(), "large not run")];
-        let remarks: Vec<_> =
-            counts.iter().filter(|(count, _)| *count > 0).map(|(n, what)| format!("{n} {what}")).collect();
+        let [crashed, hung] =
+            ENDINGS.map(|word| (result.failing().filter(|case| case.ending() == Some(word)).count(), word));
+        let counts = [
+            (result.failed.saturating_sub(crashed.0 + hung.0), "failing"),
+            crashed,
+            hung,
+            (result.declined, "declined"),
+            (result.cases_not_run.len(), "large not run"),
+            (result.unreached.len(), "provider not reached"),
+        ];
+        let counts = counts.iter().filter(|(count, _)| *count > 0).map(|(n, what)| format!("{n} {what}"));
+        let remarks: Vec<_> = counts.chain((!result.biased.is_empty()).then(|| "biased".to_owned())).collect();
         Cell::new(result.status(), evidence.info.platform, listed > 0 && listed == result.failed, stale, &remarks)
     }
 }
@@ -175,7 +184,11 @@ impl Matrix {
             let hashes = result.checkpoint_sha256.clone().zip(self.checkpoint_sha256(model)?);
             hashes.is_some_and(|(then, now)| then != now).then_some("the checkpoint's files have changed")
         };
-        let remarks: Vec<_> = result.gate.iter().map(|gate| format!("{}/{}", gate.passed, gate.prompts)).collect();
+        let mut remarks = Vec::from_iter(result.ending().map(str::to_owned));
+        if let Some(GateFigures { passed, passed_batched, prompts, .. }) = &result.gate {
+            remarks.push(format!("{passed}/{prompts}"));
+            remarks.extend(passed_batched.filter(|n| n != passed).map(|n| format!("{n}/{prompts} batched")));
+        }
         Ok(Cell::new(result.status, info.platform, column.lane.known_model(&model.name).is_some(), stale, &remarks))
     }
 }

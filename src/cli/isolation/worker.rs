@@ -43,6 +43,8 @@ struct State {
     limit: u64,
     /// Whether the user chose the limit. Outside a case, the default one only gives a warning.
     is_asked: bool,
+    /// Whether the attempt in progress is a gate, which is timed as work outside a case is.
+    in_gate: bool,
 }
 
 impl State {
@@ -57,7 +59,8 @@ impl State {
     fn tick(&mut self) -> bool {
         self.ticks += 1;
         // A case also computes references, which take long, and frees tensors, which may hang.
-        let seconds = match (self.depth, self.position.in_case) {
+        let in_case = self.position.in_case && !self.in_gate;
+        let seconds = match (self.depth, in_case) {
             (0, false) => return false,
             (0, true) => self.limit.max(ON_HARDWARE).saturating_mul(10),
             _ => self.limit,
@@ -65,7 +68,7 @@ impl State {
         if self.ticks != seconds.saturating_mul(TICKS_A_SECOND) {
             return false;
         }
-        if self.position.in_case || self.is_asked {
+        if in_case || self.is_asked {
             self.update(|position| position.hung_for = Some(seconds));
         } else {
             tracing::warn!("the device has given no answer for {seconds} s, during {}", self.position.doing);
@@ -90,7 +93,8 @@ impl Worker {
                 Entry::Distrusted(op) => distrusted.push(op),
             }
         }
-        let state = State { journal, position, depth: 0, ticks: 0, limit: SLOW, is_asked: timeout.is_some() };
+        let state =
+            State { journal, position, depth: 0, ticks: 0, limit: SLOW, is_asked: timeout.is_some(), in_gate: false };
         let state = Arc::new(Mutex::new(state));
         let watched = state.clone();
         thread::Builder::new().name("watchdog".to_owned()).spawn(move || {
@@ -136,14 +140,19 @@ impl Runner for Worker {
         if let Some(known) = self.known.lock().pop_front() {
             return Ok(known);
         }
-        self.state
-            .lock()
-            .update(|position| (position.in_case, position.doing) = (true, "the case's set-up".to_owned()));
+        self.state.lock().update(|position| (position.in_case, position.doing) = (true, "its set-up".to_owned()));
         let result = attempt();
         let mut state = self.state.lock();
         state.update(|position| position.in_case = false);
         let saved = state.journal.append(&Entry::Ended(result.as_ref().cloned().unwrap_or_default()));
         saved.map_err(|error| Error::system(format!("cannot keep the check's journal: {error}"), error))?;
+        result
+    }
+
+    fn run_gate(&self, attempt: &mut dyn FnMut() -> Result<Attempt>) -> Result<Attempt> {
+        self.state.lock().in_gate = true;
+        let result = self.run(attempt);
+        self.state.lock().in_gate = false;
         result
     }
 
