@@ -16,7 +16,7 @@ use crate::stats::{self, SiteCounts};
 use crate::transfer::Door;
 use crate::{
     ContextOptions, DType, DeviceInfo, Error, ErrorKind, HOST_PROVIDER, HostWeight, KvCache, KvLayout, Op, Precision,
-    REFERENCE_DEVICE, Result, Site, Stats, Tensor, Weight, WeightRole,
+    REFERENCE_DEVICE, Result, Shape, Site, Stats, Tensor, Weight, WeightRole,
 };
 
 pub(crate) type ContextId = u64;
@@ -199,6 +199,11 @@ impl Context {
     /// The size of the device's own memory, or `None` when it shares the host's.
     pub fn memory_bytes(&self) -> Option<u64> {
         self.0.device.memory_bytes()
+    }
+
+    /// What a weight takes in that memory, where it is not what it takes in the checkpoint.
+    pub fn weight_bytes(&self, shape: Shape, role: WeightRole) -> Option<u64> {
+        self.0.device.weight_bytes(shape, role)
     }
 
     /// The device's providers, by op and then in the order that the selector asks them.

@@ -182,6 +182,11 @@ pub trait Device: Sized + 'static {
         None
     }
 
+    /// What a weight takes in that memory, where it is not what it takes in the checkpoint.
+    fn weight_bytes(&self, _shape: Shape, _role: WeightRole) -> Option<u64> {
+        None
+    }
+
     /// Ends a forward pass, of which `outputs` will be downloaded. A lazy device evaluates here, KV writes included.
     fn finish_step(&self, _outputs: &[&Self::Tensor]) -> Result<()> {
         Ok(())

@@ -38,6 +38,7 @@ pub(crate) trait AnyDevice: Any {
     fn traits(&self) -> DeviceTraits;
     fn info(&self) -> DeviceInfo;
     fn memory_bytes(&self) -> Option<u64>;
+    fn weight_bytes(&self, shape: Shape, role: WeightRole) -> Option<u64>;
     fn upload(&self, tensor: &HostTensor) -> Result<Rc<dyn Any>>;
     fn download(&self, tensor: &dyn Any, shape: Shape) -> Result<HostTensor>;
     fn reads_ggml(&self, kind: GgmlType) -> bool;
@@ -82,6 +83,10 @@ impl<D: Device> AnyDevice for D {
 
     fn memory_bytes(&self) -> Option<u64> {
         Device::memory_bytes(self)
+    }
+
+    fn weight_bytes(&self, shape: Shape, role: WeightRole) -> Option<u64> {
+        Device::weight_bytes(self, shape, role)
     }
 
     fn upload(&self, tensor: &HostTensor) -> Result<Rc<dyn Any>> {
