@@ -9,7 +9,7 @@ pub mod cli;
 #[cfg(feature = "metal")]
 pub use opsel_metal as metal;
 #[cfg(feature = "tenstorrent")]
-use opsel_tenstorrent as _;
+pub use opsel_tenstorrent as tenstorrent;
 
 pub use opsel_cpu as cpu;
 pub use opsel_models as models;

@@ -14,6 +14,10 @@ mod sdk {
     use std::{env, fs};
 
     const LIBRARY: &str = "_ttnncpp.so";
+    /// The SDK's other libraries, which inline code in its headers calls. A linker does not look in them unless told.
+    const CALLED_BY_HEADERS: [&str; 3] = ["tt_metal", "tt_stl", "tt-umd"];
+    /// The only release that the shim and the kernels have run on.
+    const TRIED: &str = "0.76.0";
     const HEADER: &str = "ttnn/device.hpp";
 
     pub struct Sdk {
@@ -60,7 +64,8 @@ mod sdk {
             let (name, root, includes, base, runtime_root) =
                 match (variable("TT_METAL_PREFIX"), variable("TT_METAL_HOME")) {
                     (Some(root), _) => {
-                        let includes = ["include", "include/metalium-thirdparty"].map(|part| root.join(part)).into();
+                        let includes = ["include", "include/metalium-thirdparty", "include/tracy"];
+                        let includes = includes.map(|part| root.join(part)).into();
                         ("TT_METAL_PREFIX", root.clone(), includes, root.clone(), root.join("libexec/tt-metalium"))
                     }
                     (None, Some(root)) => {
@@ -80,6 +85,10 @@ mod sdk {
             let folders = ["lib", "lib64", &multiarch].map(|folder| base.join(folder));
             let libraries = folders.into_iter().find(|folder| folder.join(LIBRARY).exists());
             let libraries = libraries.ok_or_else(|| refuse(format!("has no {LIBRARY} in {}/lib", base.display())))?;
+            let files = CALLED_BY_HEADERS.map(|name| format!("lib{name}.so"));
+            if let Some(file) = files.iter().find(|file| !libraries.join(file).exists()) {
+                return Err(refuse(format!("has no {file} in {}", libraries.display())));
+            }
             let includes: Vec<_> = includes.into_iter().filter(|folder| folder.is_dir()).collect();
             if !includes.iter().any(|folder| folder.join(HEADER).exists()) {
                 return Err(refuse(format!("has no header {HEADER}")));
@@ -88,17 +97,27 @@ mod sdk {
         }
 
         /// TT-NN's headers and functions give no version, but the file name of its user-mode driver does.
-        fn describe(&self) -> String {
+        fn version(&self) -> Option<String> {
             let version = |path: &PathBuf| Some(path.file_name()?.to_str()?.strip_prefix("libtt-umd.so.")?.to_owned());
-            let version = children(&self.libraries).iter().filter_map(version).max_by_key(String::len);
-            version.map_or("TT-NN".into(), |version| format!("TT-NN with UMD {version}"))
+            children(&self.libraries).iter().filter_map(version).max_by_key(String::len)
         }
 
         pub fn build_shim(&self) -> Result<(), String> {
             println!("cargo::rerun-if-changed=shim");
             println!("cargo::rerun-if-changed={}", self.libraries.join(LIBRARY).display());
+            let version = self.version();
+            let sdk = version.as_ref().map_or("TT-NN".into(), |version| format!("TT-NN with UMD {version}"));
+            if version.as_deref() != Some(TRIED) {
+                println!(
+                    "cargo::warning=this SDK ({sdk}) has not been tried, only {TRIED} has: it may not compile, and \
+                     run `opsel conform` before you trust it"
+                );
+            }
+            let out = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());
             let mut build = cc::Build::new();
             build.cpp(true).std("c++20").file("shim/shim.cpp").warnings(false).debug(false);
+            // For the test of which headers it reaches.
+            build.flag("-MD").flag("-MF").flag(out.join("shim.d"));
             for folder in &self.includes {
                 // `-isystem /usr/include` would hide the C library from the C++ library's own headers.
                 if folder != Path::new("/usr/include") {
@@ -107,6 +126,8 @@ mod sdk {
             }
             // As TT-NN's own release build has them: they change the layout of types in its headers.
             build.define("FMT_HEADER_ONLY", "1").define("SPDLOG_FMT_EXTERNAL", None).define("NDEBUG", None);
+            // TT-NN's CMake target gives this to everything that GCC builds against it.
+            build.define("DISABLE_NAMESPACE_STATIC_ASSERT", None);
             if let Some(root) = &self.runtime_root {
                 build.define("TT_SHIM_RUNTIME_ROOT", format!("R\"path({})path\"", root.display()).as_str());
             }
@@ -114,18 +135,20 @@ mod sdk {
                 .try_compile("tt_shim")
                 .map_err(|error| format!("the shim does not compile with this SDK: {error}"))?;
 
-            let header = bindgen::builder().header("shim/shim.h").clang_arg("-ffreestanding");
+            let header = bindgen::builder().header("shim/shim.h").clang_arg("-nostdinc");
             let bindings = header.allowlist_item("(tt|TT)_.*").prepend_enum_name(false).generate();
-            let out = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default()).join("shim.rs");
-            bindings.map_err(|error| error.to_string())?.write_to_file(out).map_err(|error| error.to_string())?;
+            let bindings = bindings.map_err(|error| error.to_string())?;
+            bindings.write_to_file(out.join("shim.rs")).map_err(|error| error.to_string())?;
 
             let libraries = self.libraries.display();
             println!("cargo::rustc-link-search=native={libraries}");
             println!("cargo::rustc-link-lib=dylib:+verbatim={LIBRARY}");
-            println!("cargo::rustc-link-lib=dylib=tt_metal");
+            CALLED_BY_HEADERS.iter().for_each(|name| println!("cargo::rustc-link-lib=dylib={name}"));
             println!("cargo::rustc-link-arg=-Wl,-rpath,{libraries}");
             println!("cargo::metadata=lib={libraries}");
-            println!("cargo::rustc-env=TT_METAL_SYS_SDK={}", self.describe());
+            let includes = env::join_paths(&self.includes).map_err(|error| error.to_string())?;
+            println!("cargo::rustc-env=TT_METAL_SYS_INCLUDES={}", includes.display());
+            println!("cargo::rustc-env=TT_METAL_SYS_SDK={sdk}");
             Ok(())
         }
     }

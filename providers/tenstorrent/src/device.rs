@@ -1,41 +1,34 @@
-//! The device: opening it, and moving tensors, weights and KV blocks in and out.
+//! The device: opening it, moving tensors, weights and KV blocks in and out, and recording steps.
 
-use std::cell::OnceCell;
 use std::env;
 
-use half::bf16;
+use opsel_ops::replay::Recording;
 use opsel_ops::{
     DType, Device, DeviceInfo, DeviceOptions, HostTensor, HostWeight, KvBlock, KvLayout, Platform, Precision, Result,
-    Shape, WeightRole,
+    Shape, Step, WeightRole,
 };
 
+use crate::inputs;
 use crate::kv::KvPool;
-use crate::ops::RopeTable;
-use crate::tiles::{TILE, Tiles, padded};
-use crate::ttnn::{Buffer, Chip, ChipInfo, Format};
+use crate::matrix::Matrix;
+use crate::ops::RopeMatrices;
+use crate::tally::Tally;
+use crate::tiles::TILE;
+use crate::ttnn::{Chip, ChipInfo};
+use crate::weight::{ChipWeight, WeightFormat};
 
+pub type Call<'a> = opsel_ops::Call<'a, Tenstorrent>;
+
+/// One Tenstorrent chip. It is the `Device` of a provider, which works with [`Matrix`] and [`ChipWeight`].
 pub struct Tenstorrent {
-    pub chip: Chip,
+    pub(crate) chip: Chip,
+    pub(crate) rope_matrices: RopeMatrices,
+    pub(crate) tally: Tally,
     chip_info: ChipInfo,
     platform: Platform,
-}
-
-/// Floats as tiles, of the size that [`padded`] gives; or ids, as one row that may be longer than they are.
-pub struct Activation {
-    pub buffer: Buffer,
-    pub holds_ids: bool,
-    /// Made when it first serves as one: after a fallback, a table is an ordinary upload.
-    pub as_rope_table: OnceCell<RopeTable>,
-}
-
-impl Activation {
-    pub fn floats(buffer: Buffer) -> Self {
-        Self { buffer, holds_ids: false, as_rope_table: OnceCell::new() }
-    }
-
-    pub fn ids(buffer: Buffer) -> Self {
-        Self { holds_ids: true, ..Self::floats(buffer) }
-    }
+    weights: WeightFormat,
+    /// Traces need it.
+    has_fast_dispatch: bool,
 }
 
 /// Reads the variables by which TT-Metal chooses. It names the platform in reports, and changes no call.
@@ -49,52 +42,39 @@ fn platform() -> Platform {
     }
 }
 
-impl Tenstorrent {
-    pub fn cores(&self) -> usize {
-        self.chip_info.grid.0 * self.chip_info.grid.1
-    }
-
-    /// `[inputs, outputs]` in tiles, so that a call transposes nothing.
-    fn upload_transposed(&self, weight: &HostWeight) -> Result<Buffer> {
-        let (outputs, inputs) = (weight.shape().rows(), weight.shape().cols());
-        let mut tiles = Tiles::filled([inputs, outputs].map(|size| size.next_multiple_of(TILE)), 0.0);
-        let mut row = vec![0.0; inputs];
-        for output in 0..outputs {
-            weight.read_row(output, &mut row);
-            row.iter().enumerate().for_each(|(input, &value)| tiles.set(input, output, value));
-        }
-        tiles.upload(&self.chip)
-    }
-
-    /// Row-major, as a lookup reads it.
-    fn upload_table(&self, weight: &HostWeight) -> Result<Buffer> {
-        let (rows, cols) = (weight.shape().rows(), weight.shape().cols().next_multiple_of(TILE));
-        let (mut table, mut row) = (vec![bf16::ZERO; rows * cols], vec![0.0; weight.shape().cols()]);
-        for (index, out) in table.chunks_mut(cols).enumerate() {
-            weight.read_row(index, &mut row);
-            out.iter_mut().zip(&row).for_each(|(out, &value)| *out = bf16::from_f32(value));
-        }
-        self.chip.upload(Format::Bf16Rows, [rows, cols], &table)
-    }
-
-    fn upload_floats(&self, values: &[f32], shape: Shape) -> Result<Buffer> {
-        Tiles::from_rows(padded(shape), values, shape.cols()).upload(&self.chip)
-    }
-}
-
 impl Device for Tenstorrent {
     const NAME: &'static str = "tenstorrent";
-    const OPTIONS: &'static [&'static str] = &["index"];
-    const ARCHITECTURES: Option<&'static [&'static str]> =
-        Some(&["LlamaForCausalLM", "MistralForCausalLM", "Qwen3ForCausalLM"]);
+    const OPTIONS: &'static [&'static str] = &["index", "weights"];
+    const ARCHITECTURES: Option<&'static [&'static str]> = Some(&[
+        "GPT2LMHeadModel",
+        "Gemma3ForCausalLM",
+        "LlamaForCausalLM",
+        "MinistralForCausalLM",
+        "MistralForCausalLM",
+        "Phi3ForCausalLM",
+        "Qwen2ForCausalLM",
+        "Qwen3ForCausalLM",
+    ]);
 
-    type Tensor = Activation;
-    type Weight = Buffer;
+    type Tensor = Matrix;
+    type Weight = ChipWeight;
     type KvCache = KvPool;
 
     fn open(options: &DeviceOptions) -> Result<Self> {
+        let weights = options.get("weights")?.unwrap_or_default();
         let chip = Chip::open(options.get("index")?.unwrap_or(0))?;
-        Ok(Self { chip_info: chip.describe()?, chip, platform: platform() })
+        let (rope_matrices, tally): (_, Tally) = Default::default();
+        tally.skip_to(chip.traffic());
+        let has_fast_dispatch = env::var_os("TT_METAL_SLOW_DISPATCH_MODE").is_none();
+        Ok(Self {
+            chip_info: chip.describe()?,
+            chip,
+            rope_matrices,
+            tally,
+            platform: platform(),
+            weights,
+            has_fast_dispatch,
+        })
     }
 
     fn info(&self) -> DeviceInfo {
@@ -104,37 +84,28 @@ impl Device for Tenstorrent {
             Platform::Mock => "mock cluster",
             _ => "card",
         };
-        DeviceInfo::new(self.platform, format!("{architecture} {kind}, {x}×{y} cores")).with_sdk(tt_metal_sys::SDK)
+        let dispatch = if self.has_fast_dispatch { "" } else { ", slow dispatch" };
+        let weights = if self.weights == WeightFormat::Bfp8 { ", bfp8 weights" } else { "" };
+        DeviceInfo::new(self.platform, format!("{architecture} {kind}, {x}×{y} cores{dispatch}{weights}"))
+            .with_sdk(tt_metal_sys::SDK)
     }
 
     fn precision(&self) -> Precision {
         Precision::Reduced
     }
 
-    fn upload(&self, tensor: &HostTensor) -> Result<Activation> {
-        if tensor.dtype().is_float() {
-            return self.upload_floats(&tensor.floats(), tensor.shape()).map(Activation::floats);
-        }
-        self.chip.upload(Format::Uint32Rows, [1, tensor.shape().elements()], &tensor.ids()?).map(Activation::ids)
+    fn upload(&self, tensor: &HostTensor) -> Result<Matrix> {
+        Matrix::upload(&self.chip, tensor)
     }
 
-    fn download(&self, tensor: &Activation, shape: Shape) -> Result<HostTensor> {
-        if tensor.holds_ids {
-            let mut ids = tensor.buffer.read()?;
-            ids.truncate(shape.elements());
-            return HostTensor::from_u32(shape, ids);
-        }
-        HostTensor::from_f32(shape, Tiles::read(&tensor.buffer, padded(shape)[1])?.to_rows(shape))
+    fn download(&self, tensor: &Matrix, shape: Shape) -> Result<HostTensor> {
+        tensor.download(shape)
     }
 
-    fn prepare_weight(&self, weight: &HostWeight, role: WeightRole) -> Result<Buffer> {
-        let buffer = match role {
-            WeightRole::Matmul => self.upload_transposed(weight),
-            WeightRole::Embedding => self.upload_table(weight),
-            _ => self.upload_floats(&weight.floats(), weight.shape()),
-        };
+    fn prepare_weight(&self, weight: &HostWeight, role: WeightRole) -> Result<ChipWeight> {
+        let prepared = ChipWeight::upload(&self.chip, weight, role, self.weights);
         weight.release();
-        buffer
+        prepared
     }
 
     fn new_kv(&self, layout: &KvLayout) -> Result<KvPool> {
@@ -146,7 +117,7 @@ impl Device for Tenstorrent {
     }
 
     fn write_kv(&self, cache: &mut KvPool, block: usize, data: &KvBlock) -> Result<()> {
-        cache.write(&self.chip, block, data)
+        cache.write(block, data)
     }
 
     fn activation_dtype(&self) -> DType {
@@ -161,12 +132,32 @@ impl Device for Tenstorrent {
         Some(self.chip_info.dram_bytes)
     }
 
+    fn weight_bytes(&self, shape: Shape, role: WeightRole) -> Option<u64> {
+        Some(self.weights.size_in_bytes(shape, role))
+    }
+
+    fn finish_step(&self, _: &[&Matrix]) -> Result<()> {
+        self.tally.finish_step(self.chip.traffic());
+        Ok(())
+    }
+
     fn sync(&self) -> Result<()> {
         self.chip.synchronize()
     }
 
+    fn bucket(&self, step: &Step) -> Option<u64> {
+        inputs::bucket(step).filter(|_| self.has_fast_dispatch)
+    }
+
+    fn record(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Recording>> {
+        let trace = self.chip.capture(pass);
+        self.tally.skip_to(self.chip.traffic());
+        Ok(Box::new(trace?))
+    }
+
     fn counters(&self) -> Vec<(&'static str, u64)> {
-        self.chip.programs().into_iter().map(|count| ("programs", count as u64)).collect()
+        let programs = self.chip.programs().map(|count| ("programs", count as u64));
+        programs.into_iter().chain(self.tally.counters(self.chip.traffic())).collect()
     }
 
     fn close(&self) -> Result<()> {

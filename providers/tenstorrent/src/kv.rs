@@ -2,44 +2,42 @@
 
 use opsel_ops::{KvBlock, KvLayout, Result, Shape};
 
-use crate::tiles::{TILE, Tiles, bucket};
-use crate::ttnn::{Buffer, Chip, Format};
-
-/// The pool's size is compiled into kernels, so all short runs get this many blocks.
-const FEWEST_BLOCKS: usize = 16;
+use crate::matrix::Matrix;
+use crate::programs;
+use crate::tiles::{TILE, Tiles};
+use crate::ttnn::Chip;
 
 pub struct KvPool {
-    pub keys: Buffer,
-    pub values: Buffer,
-    /// The blocks that it has room for.
-    pub blocks: usize,
-    /// The length of a row, in whole tiles.
-    pub cols: usize,
-    width: usize,
+    pub(crate) keys: Matrix,
+    pub(crate) values: Matrix,
 }
 
 impl KvPool {
-    pub fn new(chip: &Chip, layout: &KvLayout) -> Result<Self> {
-        let (blocks, width) = (bucket(layout.blocks).max(FEWEST_BLOCKS), layout.width());
-        let cols = width.next_multiple_of(TILE);
+    pub(crate) fn new(chip: &Chip, layout: &KvLayout) -> Result<Self> {
+        let shape = Shape::new(layout.blocks * TILE, layout.width());
         // A mask does not hide a NaN that an earlier tensor left in DRAM.
-        let zeros = Tiles::filled([blocks * TILE, cols], 0.0);
-        Ok(Self { keys: zeros.upload(chip)?, values: zeros.upload(chip)?, blocks, cols, width })
+        let zeros = Tiles::zeros([shape.rows(), shape.cols().next_multiple_of(TILE)]);
+        Ok(Self { keys: Matrix::new(zeros.upload(chip)?, shape), values: Matrix::new(zeros.upload(chip)?, shape) })
     }
 
-    pub fn read(&self, block: usize) -> Result<KvBlock> {
-        let read = |pool: &Buffer| -> Result<_> {
-            let tiles = Tiles::read(&pool.slice_rows(block * TILE, (block + 1) * TILE)?, self.cols)?;
-            Ok(tiles.to_rows(Shape::new(TILE, self.width)))
+    fn block_shape(&self) -> Shape {
+        Shape::new(TILE, self.keys.shape().cols())
+    }
+
+    pub(crate) fn read(&self, block: usize) -> Result<KvBlock> {
+        let alone = Matrix::allocate(self.keys.chip(), self.block_shape())?;
+        let read = |pool: &Matrix| -> Result<_> {
+            programs::copy((pool, block), (&alone, 0), 1)?;
+            Ok(Tiles::read(&alone.buffer)?.to_rows(0, alone.shape()))
         };
         Ok(KvBlock::new(read(&self.keys)?, read(&self.values)?))
     }
 
-    pub fn write(&self, chip: &Chip, block: usize, data: &KvBlock) -> Result<()> {
-        let page = chip.upload(Format::Int32Rows, [1, 1], &[block as u32])?;
+    pub(crate) fn write(&self, block: usize, data: &KvBlock) -> Result<()> {
+        let alone = Matrix::allocate(self.keys.chip(), self.block_shape())?;
         for (pool, rows) in [(&self.keys, &data.keys), (&self.values, &data.values)] {
-            let tiles = Tiles::from_rows([TILE, self.cols], rows, self.width).upload(chip)?;
-            pool.view([self.blocks, 1, TILE, self.cols])?.fill_pages(&tiles, &page)?;
+            alone.buffer.write(Tiles::from_rows(alone.buffer.size(), rows, alone.shape().cols()).values())?;
+            programs::copy((&alone, 0), (pool, block), 1)?;
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! How a matrix lies on the chip: in 32 × 32 tiles of bf16, one row of tiles after another.
 //!
 //! A row of tiles is 32 tokens with their heads side by side, so `[32, heads * d]` and `[heads, 32, d]` are the same
-//! bytes. The providers rely on that to work by head without moving anything.
+//! bytes. The kernels rely on that to work by head without moving anything.
 
 use half::bf16;
 use opsel_ops::{Result, Shape};
@@ -13,9 +13,9 @@ pub const TILE: usize = 32;
 /// A tile is stored as four row-major faces of this side.
 const FACE: usize = 16;
 
-/// The size that stands for `count` of something. Each new shape compiles kernels, so there are few: powers of two,
-/// and then steps that waste little memory.
-pub fn bucket(count: usize) -> usize {
+/// The size that stands for `count` tiles. TT-NN compiles kernels for each new shape, so there are few: powers of
+/// two, and then steps that waste little memory.
+fn bucket(count: usize) -> usize {
     const STEP: usize = 64;
     if count <= STEP { count.next_power_of_two() } else { count.next_multiple_of(STEP) }
 }
@@ -34,23 +34,21 @@ pub struct Tiles {
 
 impl Tiles {
     /// Both sides of `size` are whole tiles.
-    pub fn filled(size: [usize; 2], value: f32) -> Self {
-        Self { size, values: vec![bf16::from_f32(value); size[0] * size[1]] }
+    pub fn zeros(size: [usize; 2]) -> Self {
+        Self { size, values: vec![bf16::ZERO; size[0] * size[1]] }
     }
 
     /// Rows of `cols` values each, with zeros around them.
     pub fn from_rows(size: [usize; 2], values: &[f32], cols: usize) -> Self {
-        let mut tiles = Self::filled(size, 0.0);
+        let mut tiles = Self::zeros(size);
         for (row, values) in values.chunks(cols).enumerate() {
             values.iter().enumerate().for_each(|(col, &value)| tiles.set(row, col, value));
         }
         tiles
     }
 
-    /// Downloads a buffer whose rows have `cols` elements.
-    pub fn read(buffer: &Buffer, cols: usize) -> Result<Self> {
-        let values = buffer.read()?;
-        Ok(Self { size: [values.len() / cols, cols], values })
+    pub fn read(buffer: &Buffer) -> Result<Self> {
+        Ok(Self { size: buffer.size(), values: buffer.read()? })
     }
 
     #[inline]
@@ -66,14 +64,14 @@ impl Tiles {
         self.values[index] = bf16::from_f32(value);
     }
 
-    /// Its upper left corner, row by row.
-    pub fn to_rows(&self, shape: Shape) -> Vec<f32> {
-        let row = |row| (0..shape.cols()).map(move |col| self.values[self.index(row, col)].to_f32());
+    /// Its first rows, from the column `first` on.
+    pub fn to_rows(&self, first: usize, shape: Shape) -> Vec<f32> {
+        let row = |row| (0..shape.cols()).map(move |col| self.values[self.index(row, first + col)].to_f32());
         (0..shape.rows()).flat_map(row).collect()
     }
 
-    pub fn size_in_bytes(&self) -> usize {
-        size_of_val(&self.values[..])
+    pub fn values(&self) -> &[bf16] {
+        &self.values
     }
 
     pub fn upload(&self, chip: &Chip) -> Result<Buffer> {

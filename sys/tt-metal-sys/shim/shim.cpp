@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <list>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -13,32 +14,42 @@
 #include <unordered_set>
 #include <vector>
 
+// `cmake --install` leaves out many of TT-NN's headers: tests/sdk.rs holds these to the ones that it copies.
+#include <tt-metalium/allocator.hpp>
 #include <tt-metalium/distributed.hpp>
 #include <tt-metalium/host_api.hpp>
 #include <tt-metalium/work_split.hpp>
+#include <ttnn/core.hpp>
 #include <ttnn/device.hpp>
-#include <ttnn/operations/core/to_memory_config/to_memory_config_op.hpp>
-#include <ttnn/operations/data_movement/concat/concat.hpp>
-#include <ttnn/operations/data_movement/slice/slice.hpp>
+#include <ttnn/operations/copy/typecast/typecast.hpp>
 #include <ttnn/operations/data_movement/untilize/untilize.hpp>
-#include <ttnn/operations/eltwise/binary/binary.hpp>
 #include <ttnn/operations/embedding/embedding.hpp>
-#include <ttnn/operations/experimental/paged_cache/paged_cache.hpp>
 #include <ttnn/operations/experimental/reshape/view.hpp>
-#include <ttnn/operations/experimental/transformer/rotary_embedding/rotary_embedding.hpp>
 #include <ttnn/operations/matmul/matmul.hpp>
-#include <ttnn/operations/normalization/rmsnorm/rmsnorm.hpp>
+#include <ttnn/operations/normalization/layernorm/layernorm.hpp>
 #include <ttnn/operations/reduction/argmax/argmax.hpp>
-#include <ttnn/operations/transformer/sdpa_decode/sdpa_decode.hpp>
+#include <ttnn/operations/trace.hpp>
 #include <ttnn/tensor/tensor.hpp>
 #include <ttnn/tensor/tensor_ops.hpp>
 
 namespace metal = tt::tt_metal;
+namespace traces = ttnn::operations::trace;
 using ttnn::Tensor;
+
+struct tt_program {
+  tt_device* device;
+  std::optional<metal::distributed::MeshWorkload> workload;
+  std::vector<metal::KernelHandle> kernels;
+  bool has_arguments = false;
+};
 
 struct tt_device {
   std::shared_ptr<metal::distributed::MeshDevice> mesh;
   std::unordered_set<tt_tensor*> tensors;
+  std::list<tt_program> programs;
+  std::unordered_set<uint32_t> traces;
+  // What the writes that nothing has waited for yet copy from.
+  std::list<std::vector<std::byte>> unsent;
   int saved_stdout = -1;
 };
 
@@ -49,7 +60,6 @@ struct tt_tensor {
 
 namespace {
 
-constexpr uint32_t kTile = 32;
 constexpr auto none = std::nullopt;
 
 // Sums in f32. HiFi3 leaves out only the product of both operands' lowest bits, and unlike HiFi4 is safe with f32 sums
@@ -98,20 +108,31 @@ const Tensor& value(const tt_tensor* tensor) {
   return *tensor->value;
 }
 
-size_t size_in_bytes(const Tensor& tensor) { return tensor.physical_volume() * tensor.element_size(); }
-
 // Copies take no region: under slow dispatch, TT-Metal adds its offset to the host's pointer too.
 void expect_size(const Tensor& tensor, size_t count) {
-  if (count != size_in_bytes(tensor)) throw std::invalid_argument("a copy must have the size of its tensor");
+  if (count != tensor.physical_volume() * tensor.element_size()) {
+    throw std::invalid_argument("a copy must have the size of its tensor");
+  }
 }
 
-// Launching costs time for each core, so a call gets no more of them than it has pieces of work.
-auto cores_for(tt_device* device, size_t pieces) {
-  const auto grid = mesh(device).compute_with_storage_grid_size();
-  return metal::num_cores_to_corerangeset(std::min<size_t>(pieces, grid.x * grid.y), grid, true);
+void finish(tt_device* device) {
+  metal::distributed::Finish(mesh(device).mesh_command_queue());
+  device->unsent.clear();
 }
 
-auto cores_for_tiles(const tt_tensor* x) { return cores_for(x->device, value(x).physical_volume() / (kTile * kTile)); }
+metal::DataType data_type(tt_format format) {
+  switch (format) {
+    case TT_BFP8_TILES: return metal::DataType::BFLOAT8_B;
+    case TT_F32_TILES: return metal::DataType::FLOAT32;
+    case TT_UINT32_ROWS: return metal::DataType::UINT32;
+    default: return metal::DataType::BFLOAT16;
+  }
+}
+
+// The same tiles, of which only `rows` and `cols` count. Nothing runs.
+Tensor corner(const Tensor& x, uint32_t rows, uint32_t cols) {
+  return ttnn::experimental::view(x, metal::Shape({1, 1, rows, cols}), x.padded_shape());
+}
 
 void point_stdout_at(int descriptor) {
   std::fflush(stdout);
@@ -161,11 +182,11 @@ bool tt_count_devices(size_t* count) {
   return counted;
 }
 
-tt_device* tt_open(int index) {
+tt_device* tt_open(int index, size_t trace_bytes) {
   const int saved = divert_stdout();
   tt_device* device = guarded([&] {
     auto opened = std::make_unique<tt_device>();
-    opened->mesh = ttnn::open_mesh_device(index);
+    opened->mesh = ttnn::open_mesh_device(index, DEFAULT_L1_SMALL_SIZE, trace_bytes);
     opened->mesh->enable_program_cache();
     opened->saved_stdout = saved;
     return opened.release();
@@ -177,13 +198,16 @@ tt_device* tt_open(int index) {
 
 bool tt_close(tt_device* device) {
   if (!device->mesh) return true;
+  const bool finished = succeeds([&] { finish(device); });
   const bool closed = succeeds([&] {
     const auto closing = std::move(device->mesh);
+    for (uint32_t trace : device->traces) traces::release_trace(closing.get(), ttnn::MeshTraceId(trace));
+    for (tt_program& program : device->programs) program.workload.reset();
     for (tt_tensor* tensor : device->tensors) tensor->value.reset();
     ttnn::close_device(*closing);
   });
   restore_stdout(device->saved_stdout);
-  return closed;
+  return finished && closed;
 }
 
 void tt_free_device(tt_device* device) {
@@ -200,26 +224,28 @@ bool tt_describe(tt_device* device, tt_chip_info* info) {
                                                                 : "Tenstorrent";
     info->grid_x = grid.x;
     info->grid_y = grid.y;
-    info->dram_bytes = uint64_t{chip.dram_size_per_channel()} * chip.num_dram_channels();
+    const auto& allocator = chip.allocator();
+    const auto dram = metal::BufferType::DRAM;
+    info->dram_bytes = allocator->get_bank_size(dram) * allocator->get_num_banks(dram);
   });
 }
 
 bool tt_count_programs(tt_device* device, size_t* count) {
-  return succeeds([&] { *count = mesh(device).num_program_cache_entries(); });
+  return succeeds([&] { *count = mesh(device).num_program_cache_entries() + device->programs.size(); });
 }
+
+// TT-NN numbers each program that it launches, however many one of its calls takes.
+size_t tt_count_launches(void) { return ttnn::CoreIDs::instance().get_device_operation_id(); }
 
 bool tt_synchronize(tt_device* device) {
-  return succeeds([&] { metal::distributed::Finish(mesh(device).mesh_command_queue()); });
+  return succeeds([&] { finish(device); });
 }
 
-tt_tensor* tt_allocate(tt_device* device, tt_format format, tt_shape shape) {
+tt_tensor* tt_allocate(tt_device* device, tt_format format, uint32_t rows, uint32_t cols) {
   return produce(device, [&] {
-    const auto type = format == TT_UINT32_ROWS  ? metal::DataType::UINT32
-                      : format == TT_INT32_ROWS ? metal::DataType::INT32
-                                                : metal::DataType::BFLOAT16;
-    const metal::PageConfig pages(format == TT_BF16_TILES ? metal::Layout::TILE : metal::Layout::ROW_MAJOR);
-    const auto [a, b, rows, cols] = shape.dims;
-    const metal::TensorSpec spec(metal::Shape({a, b, rows, cols}), metal::TensorLayout(type, pages, {}));
+    const bool is_rows = format == TT_BF16_ROWS || format == TT_UINT32_ROWS;
+    const metal::PageConfig pages(is_rows ? metal::Layout::ROW_MAJOR : metal::Layout::TILE);
+    const metal::TensorSpec spec(metal::Shape({1, 1, rows, cols}), metal::TensorLayout(data_type(format), pages, {}));
     return ttnn::create_device_tensor(spec, &mesh(device));
   });
 }
@@ -229,17 +255,21 @@ void tt_free_tensor(tt_tensor* tensor) {
   delete tensor;
 }
 
-bool tt_count_bytes(const tt_tensor* tensor, size_t* count) {
-  return succeeds([&] { *count = size_in_bytes(value(tensor)); });
+bool tt_address(const tt_tensor* tensor, uint32_t* address) {
+  return succeeds([&] { *address = value(tensor).buffer()->address(); });
 }
 
 bool tt_write(const tt_tensor* tensor, const void* bytes, size_t count) {
   return succeeds([&] {
     Tensor target = value(tensor);
     expect_size(target, count);
-    auto& queue = mesh(tensor->device).mesh_command_queue();
-    ttnn::copy_to_device(queue, static_cast<const std::byte*>(bytes), target);
-    metal::distributed::Finish(queue);
+    // A step's inputs are few and small. They go from a copy, so that the host need not wait for each.
+    auto& unsent = tensor->device->unsent;
+    const bool waits = count > 64 << 10 || unsent.size() >= 64;
+    auto source = static_cast<const std::byte*>(bytes);
+    if (!waits) source = unsent.emplace_back(source, source + count).data();
+    ttnn::copy_to_device(mesh(tensor->device).mesh_command_queue(), source, target);
+    if (waits) finish(tensor->device);
   });
 }
 
@@ -247,18 +277,7 @@ bool tt_read(const tt_tensor* tensor, void* bytes, size_t count) {
   return succeeds([&] {
     expect_size(value(tensor), count);
     ttnn::copy_to_host(mesh(tensor->device).mesh_command_queue(), value(tensor), static_cast<std::byte*>(bytes));
-  });
-}
-
-tt_tensor* tt_view(const tt_tensor* x, tt_shape shape) {
-  return produce(x->device, [&] {
-    const auto whole_tiles = [](uint32_t size) { return (size + kTile - 1) / kTile * kTile; };
-    const auto [a, b, rows, cols] = shape.dims;
-    const metal::Shape logical({a, b, rows, cols}), padded({a, b, whole_tiles(rows), whole_tiles(cols)});
-    if (value(x).layout() != metal::Layout::TILE || padded.volume() != value(x).physical_volume()) {
-      throw std::invalid_argument("a view must have the tiles of its tensor");
-    }
-    return ttnn::experimental::view(value(x), logical, padded);
+    tensor->device->unsent.clear();
   });
 }
 
@@ -266,19 +285,8 @@ tt_tensor* tt_untilize(const tt_tensor* x) {
   return produce(x->device, [&] { return ttnn::untilize(value(x)); });
 }
 
-tt_tensor* tt_slice_rows(const tt_tensor* x, uint32_t start, uint32_t end) {
-  return produce(x->device, [&] {
-    const ttsl::SmallVector<uint32_t> begins{0, 0, start, 0}, ends{1, 1, end, value(x).logical_shape()[-1]};
-    return ttnn::slice(value(x), begins, ends, ttsl::SmallVector<uint32_t>{1, 1, 1, 1});
-  });
-}
-
-tt_tensor* tt_concat_rows(const tt_tensor* const* parts, size_t count) {
-  return produce(parts[0]->device, [&] {
-    std::vector<Tensor> values;
-    for (size_t i = 0; i < count; i++) values.push_back(value(parts[i]));
-    return ttnn::concat(values, 2);
-  });
+tt_tensor* tt_to_bfp8(const tt_tensor* x) {
+  return produce(x->device, [&] { return ttnn::typecast(value(x), metal::DataType::BFLOAT8_B); });
 }
 
 tt_tensor* tt_embedding(const tt_tensor* ids, const tt_tensor* table) {
@@ -289,77 +297,90 @@ tt_tensor* tt_embedding(const tt_tensor* ids, const tt_tensor* table) {
   });
 }
 
-tt_tensor* tt_add(const tt_tensor* a, const tt_tensor* b) {
-  return produce(a->device,
-                 [&] { return ttnn::add(value(a), value(b), none, none, none, {}, {}, {}, cores_for_tiles(a)); });
+bool tt_matmul(const tt_tensor* a, const tt_tensor* b, const tt_tensor* out) {
+  return succeeds(
+      [&] { ttnn::matmul(value(a), value(b), false, false, none, none, none, none, kExact, none, none, value(out)); });
 }
 
-tt_tensor* tt_silu_and_mul(const tt_tensor* gate, const tt_tensor* up) {
-  return produce(gate->device, [&] {
-    const ttnn::operations::unary::EltwiseUnaryWithParam silu[] = {ttnn::operations::unary::UnaryOpType::SILU};
-    return ttnn::multiply(value(gate), value(up), none, none, none, {}, silu, {}, none, cores_for_tiles(gate));
-  });
-}
-
-tt_tensor* tt_matmul(const tt_tensor* a, const tt_tensor* b) {
-  return produce(a->device,
-                 [&] { return ttnn::matmul(value(a), value(b), false, false, none, none, none, none, kExact); });
-}
-
-tt_tensor* tt_rms_norm(const tt_tensor* x, const tt_tensor* weight, float epsilon) {
-  return produce(x->device,
-                 [&] { return ttnn::rms_norm(value(x), epsilon, value(weight), none, none, none, none, kExact); });
-}
-
-tt_tensor* tt_rotary_embedding(const tt_tensor* x, const tt_tensor* cos, const tt_tensor* sin) {
+tt_tensor* tt_layer_norm(const tt_tensor* x, uint32_t cols, const tt_tensor* weight, const tt_tensor* bias,
+                         float epsilon) {
   return produce(x->device, [&] {
-    return ttnn::experimental::rotary_embedding(value(x), value(cos), value(sin), none, none, kExact);
+    const auto shape = value(x).padded_shape();
+    const Tensor out = ttnn::layer_norm(corner(value(x), shape[-2], cols), epsilon, corner(value(weight), 1, cols),
+                                        corner(value(bias), 1, cols), none, none, none, kExact);
+    return corner(out, shape[-2], shape[-1]);
   });
 }
 
-tt_tensor* tt_argmax(const tt_tensor* x) {
-  return produce(x->device, [&] { return ttnn::argmax(value(x), 3); });
+tt_tensor* tt_argmax(const tt_tensor* x, uint32_t rows, uint32_t cols) {
+  return produce(x->device, [&] { return ttnn::argmax(corner(value(x), rows, cols), 3); });
 }
 
-bool tt_fill_pages(const tt_tensor* cache, const tt_tensor* x, const tt_tensor* pages) {
+tt_program* tt_build(tt_device* device, const char* const sources[3], const tt_circular_buffer* buffers, size_t count,
+                     uint32_t cores) {
+  return guarded([&] {
+    const auto grid = mesh(device).compute_with_storage_grid_size();
+    const auto core_set = metal::num_cores_to_corerangeset(cores, grid, true);
+    metal::Program program = metal::CreateProgram();
+    metal::ComputeConfig compute{.math_fidelity = kExact.math_fidelity, .fp32_dest_acc_en = true};
+    compute.unpack_to_dest_mode.resize(NUM_CIRCULAR_BUFFERS, metal::UnpackToDestMode::Default);
+    for (uint8_t index = 0; index < count; index++) {
+      const auto format = metal::datatype_to_dataformat_converter(data_type(buffers[index].format));
+      metal::CircularBufferConfig buffer(buffers[index].tiles * tt::tile_size(format), {{index, format}});
+      metal::CreateCircularBuffer(program, core_set, buffer.set_page_size(index, tt::tile_size(format)));
+      if (buffers[index].keeps_f32) compute.unpack_to_dest_mode[index] = metal::UnpackToDestMode::UnpackToDestFp32;
+    }
+
+    std::vector kernels{metal::CreateKernelFromString(program, sources[0], core_set, metal::ReaderDataMovementConfig()),
+                        metal::CreateKernelFromString(program, sources[1], core_set, metal::WriterDataMovementConfig())};
+    if (sources[2]) kernels.push_back(metal::CreateKernelFromString(program, sources[2], core_set, compute));
+    for (const auto kernel : kernels) {
+      for (uint32_t core = 0; core < cores; core++) {
+        metal::SetRuntimeArgs(program, kernel, metal::CoreCoord(core % grid.x, core / grid.x), {core});
+      }
+    }
+    metal::distributed::MeshWorkload workload;
+    workload.add_program(metal::distributed::MeshCoordinateRange(mesh(device).shape()), std::move(program));
+    return &device->programs.emplace_back(device, std::move(workload), std::move(kernels));
+  });
+}
+
+bool tt_launch(tt_program* program, const tt_arguments arguments[3]) {
   return succeeds([&] {
-    const auto table = ttnn::experimental::view(value(pages), metal::Shape({1, value(pages).logical_shape()[-1]}));
-    ttnn::experimental::paged_fill_cache(value(cache), value(x), table, none, 0, none, none);
+    auto& queue = mesh(program->device).mesh_command_queue();
+    metal::Program& built = program->workload->get_programs().begin()->second;
+    for (size_t i = 0; i < program->kernels.size(); i++) {
+      const auto [words, count] = arguments[i];
+      if (!program->has_arguments) {
+        metal::SetCommonRuntimeArgs(built, program->kernels[i], ttsl::Span<const uint32_t>(words, count));
+        continue;
+      }
+      auto& known = metal::GetCommonRuntimeArgs(built, program->kernels[i]);
+      if (known.size() != count) throw std::invalid_argument("a kernel must get as many arguments at each launch");
+      std::copy_n(words, count, known.data());
+    }
+    program->has_arguments = true;
+    built.set_runtime_id(ttnn::CoreIDs::instance().fetch_and_increment_device_operation_id());
+    metal::distributed::EnqueueMeshWorkload(queue, *program->workload, false);
   });
 }
 
-bool tt_update_rows(const tt_tensor* cache, const tt_tensor* x, const tt_tensor* rows) {
+bool tt_begin_trace(tt_device* device, uint32_t* trace) {
+  return succeeds([&] { device->traces.insert(*trace = *traces::begin_trace_capture(&mesh(device), none)); });
+}
+
+bool tt_end_trace(tt_device* device, uint32_t trace) {
+  return succeeds([&] { traces::end_trace_capture(&mesh(device), ttnn::MeshTraceId(trace), none); });
+}
+
+bool tt_execute_trace(tt_device* device, uint32_t trace) {
+  return succeeds([&] { traces::execute_trace(&mesh(device), ttnn::MeshTraceId(trace), none, false); });
+}
+
+bool tt_release_trace(tt_device* device, uint32_t trace) {
   return succeeds([&] {
-    const uint32_t count = value(x).logical_shape()[1], width = value(x).padded_shape()[-1];
-    const metal::ShardSpec shards(cores_for(x->device, count), std::array<uint32_t, 2>{kTile, width});
-    const metal::MemoryConfig row_per_core(metal::TensorMemoryLayout::HEIGHT_SHARDED, metal::BufferType::L1, shards);
-    const auto indices = ttnn::experimental::view(value(rows), metal::Shape({count}));
-    // Each core rewrites whole tiles. Sharing the cache makes them take turns, so two rows may lie in one tile.
-    const bool share_cache = true;
-    ttnn::experimental::paged_update_cache(value(cache), ttnn::to_memory_config(value(x), row_per_core), {}, indices,
-                                           share_cache, none, 0, none, none);
-  });
-}
-
-tt_tensor* tt_paged_attention(const tt_tensor* queries, const tt_tensor* keys, const tt_tensor* values,
-                              const tt_tensor* pages, const tt_tensor* mask, float scale) {
-  return produce(queries->device, [&] {
-    const uint32_t heads = value(queries).logical_shape()[1], length = value(mask).logical_shape()[-1];
-    const uint32_t chunk = std::min(length, 4 * kTile);
-    const auto grid = mesh(queries->device).compute_with_storage_grid_size();
-    const uint32_t most_per_head = std::clamp<uint32_t>(grid.x * grid.y / heads, 1, 16);
-    const uint32_t per_head = std::min(length / chunk, most_per_head);
-    const size_t cores = heads * per_head;
-    const ttnn::operations::transformer::SDPAProgramConfig program{
-        .compute_with_storage_grid_size = {std::min(cores, grid.x), (cores + grid.x - 1) / grid.x},
-        .q_chunk_size = kTile,
-        .k_chunk_size = chunk,
-        .exp_approx_mode = false,
-        .max_cores_per_head_batch = per_head};
-    const auto table = ttnn::experimental::view(value(pages), metal::Shape({heads, length / kTile}));
-    const bool is_causal = false;
-    return ttnn::transformer::paged_scaled_dot_product_attention_decode(value(queries), value(keys), value(values),
-                                                                        table, is_causal, value(mask), none, none,
-                                                                        scale, none, none, program, kExact);
+    finish(device);
+    device->traces.erase(trace);
+    traces::release_trace(&mesh(device), ttnn::MeshTraceId(trace));
   });
 }

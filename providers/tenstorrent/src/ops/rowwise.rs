@@ -1,52 +1,17 @@
-//! The ops that know nothing of positions. Each is one TT-NN call, or two.
+//! Norms and the ops that work element by element. Each is one program.
 
-use opsel_ops::{
-    Add, AddArgs, Decline, Embedding, EmbeddingArgs, GatherRows, GatherRowsArgs, GreedyArgmax, GreedyArgmaxArgs,
-    Matmul, MatmulArgs, Provider, Result, RmsNorm, RmsNormArgs, Shape, SiluAndMul, SiluAndMulArgs,
-};
+use opsel_ops::extended::{Gelu, GeluArgs, GeluForm, LayerNorm, LayerNormArgs, Scale, ScaleArgs};
+use opsel_ops::fused::{AddNorm, AddNormArgs};
+use opsel_ops::{Add, AddArgs, Decline, Provider, Result, RmsNorm, RmsNormArgs, SiluAndMul, SiluAndMulArgs};
 
-use super::{Call, NAME, Ttnn, activation, upload_row_numbers};
-use crate::device::{Activation, Tenstorrent};
-use crate::tiles::{TILE, padded};
-use crate::ttnn::Buffer;
+use super::{NAME, Ttnn};
+use crate::device::{Call, Tenstorrent};
+use crate::matrix::Matrix;
+use crate::programs::{self, Combine, Function, LONGEST_NORM};
+use crate::tiles::TILE;
 
-/// These `rows` of a row-major table, and then its first to fill the bucket.
-fn look_up(call: &Call<'_>, table: &Buffer, rows: &[u32]) -> Result<Activation> {
-    let mut rows = rows.to_vec();
-    rows.resize(padded(Shape::new(rows.len(), 1))[0], 0);
-    table.lookup(&upload_row_numbers(call, &rows)?).map(Activation::floats)
-}
-
-impl Provider<Embedding> for Ttnn {
-    type Device = Tenstorrent;
-    const NAME: &'static str = NAME;
-
-    fn run(call: &Call<'_>, args: &EmbeddingArgs<'_>) -> Result<Activation> {
-        look_up(call, call.weight(args.table)?, args.step.tokens())
-    }
-}
-
-impl Provider<GatherRows> for Ttnn {
-    type Device = Tenstorrent;
-    const NAME: &'static str = NAME;
-
-    fn run(call: &Call<'_>, args: &GatherRowsArgs<'_>) -> Result<Activation> {
-        let x = &call.tensor(args.x)?.buffer;
-        // A step that only decodes asks for every row in order.
-        if args.rows.iter().map(|&row| row as usize).eq(0..args.x.rows()) {
-            return Ok(Activation::floats(x.clone()));
-        }
-        look_up(call, &x.untilize()?, args.rows)
-    }
-}
-
-impl Provider<Matmul> for Ttnn {
-    type Device = Tenstorrent;
-    const NAME: &'static str = NAME;
-
-    fn run(call: &Call<'_>, args: &MatmulArgs<'_>) -> Result<Activation> {
-        call.tensor(args.x)?.buffer.matmul(call.weight(args.weight)?).map(Activation::floats)
-    }
+fn fits_a_core(size: usize) -> Result<(), Decline> {
+    Decline::unless(size <= LONGEST_NORM, "a norm is over more than 16,384 features")
 }
 
 impl Provider<RmsNorm> for Ttnn {
@@ -55,15 +20,41 @@ impl Provider<RmsNorm> for Ttnn {
 
     fn accepts(_: &Tenstorrent, args: &RmsNormArgs<'_>) -> Result<(), Decline> {
         let size = args.weight.shape().cols();
-        Decline::unless(size == args.x.cols() || size.is_multiple_of(TILE), "a group's size is not a multiple of 32")
+        Decline::unless(size == args.x.cols() || size.is_multiple_of(TILE), "a group's size is not a multiple of 32")?;
+        fits_a_core(size)
     }
 
-    fn run(call: &Call<'_>, args: &RmsNormArgs<'_>) -> Result<Activation> {
-        let size = args.weight.shape().cols();
-        let groups = padded(args.x.shape())[0] * (args.x.cols() / size);
-        let x = call.tensor(args.x)?.buffer.view([1, 1, groups, size])?;
-        let weight = call.weight(args.weight)?.view([1, 1, 1, size])?;
-        activation(&x.rms_norm(&weight, args.epsilon)?, args.x.shape())
+    fn run(call: &Call<'_>, args: &RmsNormArgs<'_>) -> Result<Matrix> {
+        Ok(programs::norm(call.tensor(args.x)?, None, &call.weight(args.weight)?.row()?, args.epsilon)?.1)
+    }
+}
+
+impl Provider<AddNorm> for Ttnn {
+    type Device = Tenstorrent;
+    const NAME: &'static str = NAME;
+
+    fn accepts(_: &Tenstorrent, args: &AddNormArgs<'_>) -> Result<(), Decline> {
+        fits_a_core(args.a.cols())
+    }
+
+    fn run(call: &Call<'_>, args: &AddNormArgs<'_>) -> Result<(Matrix, Matrix)> {
+        programs::norm(
+            call.tensor(args.a)?,
+            Some(call.tensor(args.b)?),
+            &call.weight(args.weight)?.row()?,
+            args.epsilon,
+        )
+    }
+}
+
+impl Provider<LayerNorm> for Ttnn {
+    type Device = Tenstorrent;
+    const NAME: &'static str = NAME;
+
+    fn run(call: &Call<'_>, args: &LayerNormArgs<'_>) -> Result<Matrix> {
+        let (x, weight, bias) =
+            (call.tensor(args.x)?, call.weight(args.weight)?.row()?, call.weight(args.bias)?.row()?);
+        Ok(Matrix::new(x.alone()?.layer_norm(args.x.cols(), &weight.buffer, &bias.buffer, args.epsilon)?, x.shape()))
     }
 }
 
@@ -71,10 +62,17 @@ impl Provider<Add> for Ttnn {
     type Device = Tenstorrent;
     const NAME: &'static str = NAME;
 
-    fn run(call: &Call<'_>, args: &AddArgs<'_>) -> Result<Activation> {
-        let (a, b) = (&call.tensor(args.a)?.buffer, &call.tensor(args.b)?.buffer);
-        let b = if args.b.rows() == args.a.rows() { b } else { &b.view([1, 1, 1, padded(args.b.shape())[1]])? };
-        a.add(b).map(Activation::floats)
+    fn run(call: &Call<'_>, args: &AddArgs<'_>) -> Result<Matrix> {
+        call.tensor(args.a)?.add(call.tensor(args.b)?)
+    }
+}
+
+impl Provider<Scale> for Ttnn {
+    type Device = Tenstorrent;
+    const NAME: &'static str = NAME;
+
+    fn run(call: &Call<'_>, args: &ScaleArgs<'_>) -> Result<Matrix> {
+        call.tensor(args.x)?.map(Function::Scale(args.factor))
     }
 }
 
@@ -82,20 +80,21 @@ impl Provider<SiluAndMul> for Ttnn {
     type Device = Tenstorrent;
     const NAME: &'static str = NAME;
 
-    fn run(call: &Call<'_>, args: &SiluAndMulArgs<'_>) -> Result<Activation> {
-        call.tensor(args.gate)?.buffer.silu_and_mul(&call.tensor(args.up)?.buffer).map(Activation::floats)
+    fn run(call: &Call<'_>, args: &SiluAndMulArgs<'_>) -> Result<Matrix> {
+        let up = (Combine::Multiply, call.tensor(args.up)?);
+        programs::elementwise(call.tensor(args.gate)?, Some(Function::Silu), Some(up))
     }
 }
 
-impl Provider<GreedyArgmax> for Ttnn {
+impl Provider<Gelu> for Ttnn {
     type Device = Tenstorrent;
     const NAME: &'static str = NAME;
 
-    fn run(call: &Call<'_>, args: &GreedyArgmaxArgs<'_>) -> Result<Activation> {
-        // The kernel compares one element at a time, so it is shown few of the extra rows, and no extra column.
-        let rows = args.logits.rows().next_power_of_two().min(padded(args.logits.shape())[0]);
-        call.tensor(args.logits)?.buffer.view([1, 1, rows, args.logits.cols()])?.argmax().map(Activation::ids)
+    fn run(call: &Call<'_>, args: &GeluArgs<'_>) -> Result<Matrix> {
+        let function = if args.form == GeluForm::Exact { Function::Gelu } else { Function::GeluTanh };
+        let up = args.up.map(|up| call.tensor(up)).transpose()?;
+        programs::elementwise(call.tensor(args.x)?, Some(function), up.map(|up| (Combine::Multiply, up)))
     }
 }
 
-opsel_ops::register_provider!(Ttnn: Embedding, GatherRows, Matmul, RmsNorm, Add, SiluAndMul, GreedyArgmax);
+opsel_ops::register_provider!(Ttnn: RmsNorm, AddNorm, LayerNorm, Add, Scale, SiluAndMul, Gelu);

@@ -1,0 +1,46 @@
+//! Matmuls. The weights of a fused call lie side by side, so it takes one.
+
+use opsel_ops::fused::{GatedProjection, GatedProjectionArgs, Projections, ProjectionsArgs};
+use opsel_ops::{Matmul, MatmulArgs, Provider, Result, Tensor, Weight};
+
+use super::{NAME, Ttnn};
+use crate::device::{Call, Tenstorrent};
+use crate::matrix::Matrix;
+use crate::programs::{self, Combine, Function};
+use crate::weight::ChipWeight;
+
+fn project(call: &Call<'_>, x: &Tensor, weights: &[&Weight]) -> Result<Vec<Matrix>> {
+    let weights = weights.iter().map(|weight| call.weight(weight)).collect::<Result<Vec<_>>>()?;
+    ChipWeight::join(&weights)?;
+    ChipWeight::project(call.tensor(x)?, &weights)
+}
+
+impl Provider<Matmul> for Ttnn {
+    type Device = Tenstorrent;
+    const NAME: &'static str = NAME;
+
+    fn run(call: &Call<'_>, args: &MatmulArgs<'_>) -> Result<Matrix> {
+        call.tensor(args.x)?.matmul(call.weight(args.weight)?)
+    }
+}
+
+impl Provider<Projections> for Ttnn {
+    type Device = Tenstorrent;
+    const NAME: &'static str = NAME;
+
+    fn run(call: &Call<'_>, args: &ProjectionsArgs<'_>) -> Result<Vec<Matrix>> {
+        project(call, args.x, args.weights)
+    }
+}
+
+impl Provider<GatedProjection> for Ttnn {
+    type Device = Tenstorrent;
+    const NAME: &'static str = NAME;
+
+    fn run(call: &Call<'_>, args: &GatedProjectionArgs<'_>) -> Result<Matrix> {
+        let both = project(call, args.x, &[args.gate, args.up])?;
+        programs::elementwise(&both[0], Some(Function::Silu), Some((Combine::Multiply, &both[1])))
+    }
+}
+
+opsel_ops::register_provider!(Ttnn: Matmul, Projections, GatedProjection);
