@@ -222,11 +222,13 @@ impl Context {
     }
 
     /// Runs `work` so that the sites which it interns fuse nothing.
+    #[doc(hidden)]
     pub fn without_fusion<T>(&self, work: impl FnOnce() -> T) -> T {
         scoped(&self.0.fuses, false, work)
     }
 
     /// Runs `work` with every step eager.
+    #[doc(hidden)]
     pub fn without_replay<T>(&self, work: impl FnOnce() -> T) -> T {
         scoped(&self.0.replays, false, work)
     }

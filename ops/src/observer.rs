@@ -55,12 +55,14 @@ impl Context {
     }
 
     /// Runs `work` with these observers, or none, in place of the context's own.
+    #[doc(hidden)]
     pub fn observing<T>(&self, observers: Vec<Rc<dyn Observer>>, work: impl FnOnce() -> T) -> T {
         let _restore = scopeguard::guard(self.0.watch.replace(observers), |own| drop(self.0.watch.replace(own)));
         work()
     }
 
     /// Whether calls are shown to an observer.
+    #[doc(hidden)]
     pub fn is_observed(&self) -> bool {
         !self.0.watch.observers.borrow().is_empty()
     }

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 
 /// `text` as one word of a POSIX shell's command line, quoted where it needs to be.
+#[doc(hidden)]
 pub fn shell_word(text: impl AsRef<OsStr>) -> String {
     let text = text.as_ref().to_string_lossy();
     // Its one error is a NUL, which is allowed here.

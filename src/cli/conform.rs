@@ -1,9 +1,9 @@
 //! `opsel conform`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
-use opsel_proof::{ConformOptions, ConformWithKnown, KnownFailures, conform_with};
+use opsel_proof::{ConformOptions, ConformWithKnown, KnownFailures, Verdict, conform_with, shell_word};
 
 use super::junit::JunitFlag;
 use super::{DeviceFlags, Exit, Failure, Output};
@@ -48,5 +48,19 @@ pub(super) fn run(args: &ConformArgs, flags: &DeviceFlags, out: &mut Output) -> 
     let check = || flags.with_context(|context| Ok(known.judge(conform_with(context, &options, flags.runner())?)));
     let report = args.junit.around(&format!("conform {}", flags.device_name()), check, ConformWithKnown::junit)?;
     out.result(&report, || report.to_string())?;
+    if args.export.is_some() && report.report.verdict == Verdict::Fail {
+        tell_of_export(report.report.exported.as_deref(), flags);
+    }
     Ok(report.report.verdict.into())
+}
+
+pub(super) fn tell_of_export(folder: Option<&Path>, flags: &DeviceFlags) {
+    match folder {
+        Some(folder) => tracing::info!(
+            "exported the call; this runs it alone, where a fault that needs an earlier call cannot show:\n  {} --from {}",
+            flags.command("conform"),
+            shell_word(folder)
+        ),
+        None => tracing::warn!("nothing was exported: no call came back with a wrong result of its own"),
+    }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{ArgAction, Args};
 use opsel_models::{Checkpoint, EngineOptions, Request};
-use opsel_proof::{diff_and_export, long_prompt, short_prompts};
+use opsel_proof::{Verdict, diff_and_export, long_prompt, short_prompts};
 
 use super::{DeviceFlags, Exit, Failure, Output, embedded};
 
@@ -51,6 +51,9 @@ pub(super) fn run(args: &DiffArgs, flags: &DeviceFlags, out: &mut Output) -> Res
     let check = |context: &_| Ok(diff_and_export(context, &checkpoint, &requests, &options, args.export.as_deref())?);
     let report = flags.with_context(check)?;
     out.result(&report, || report.to_string())?;
+    if args.export.is_some() && report.verdict == Verdict::Fail {
+        super::conform::tell_of_export(report.exported.as_deref(), flags);
+    }
     Ok(report.verdict.into())
 }
 

@@ -72,7 +72,7 @@ enum Command {
 
 #[derive(Args)]
 struct TimeoutFlag {
-    /// How long one call may take; 0 runs the check in this process, as a debugger needs [default: 60, or 900 on a simulator]
+    /// How long one call may take; 0 runs the check in this process, as a debugger needs [default: 60, or 900 on a simulator, after which a model's call only gets a warning]
     #[arg(long = "timeout", value_name = "SECONDS")]
     seconds: Option<u64>,
 }

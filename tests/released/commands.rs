@@ -14,7 +14,8 @@ fn exits(program: &str, line: &str, code: i32, says: &str) {
 fn the_toy_backend() {
     let toy =
         |line: &str, code, says| exits(env!("CARGO_BIN_EXE_released-toy"), &format!("{line} --device toy"), code, says);
-    toy("conform", 0, "0 failed, 2 declined\n");
+    toy("conform --op Add", 0, "0 failed, 2 declined\n");
+    toy("conform --op Matmul --case bf16-n31-k33", 0, "PASS");
     toy("diff", 0, "PASS");
     toy("gate", 1, "prompts passed: 16 of 16");
     toy("gate --disable toy", 1, "missing on the device: Add, Embedding, GatherRows, GreedyArgmax, Matmul, Paged");

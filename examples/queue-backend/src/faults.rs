@@ -35,6 +35,8 @@ pub enum Mistake {
     Segfaults,
     /// An exit with code 0, for that shape.
     Exits,
+    /// An error for that shape, after which every call fails.
+    Poisons,
     /// A kernel that never ends, for that shape.
     Hangs,
     /// Results are cut to `bf16`, and not rounded.
@@ -51,7 +53,7 @@ pub enum Mistake {
 
 use Mistake::*;
 
-const NAMES: [(&str, Mistake); 17] = [
+const NAMES: [(&str, Mistake); 18] = [
     ("unwritten", Unwritten),
     ("assumes-zeros", AssumesZeros),
     ("cached-by-shape", CachedByShape),
@@ -63,6 +65,7 @@ const NAMES: [(&str, Mistake); 17] = [
     ("wrong-in-second-chunk", WrongInSecondChunk),
     ("segfaults", Segfaults),
     ("exits", Exits),
+    ("poisons", Poisons),
     ("hangs", Hangs),
     ("truncates", Truncates),
     ("wrong", Wrong),
@@ -88,6 +91,7 @@ impl Mistake {
             // SAFETY: there is none. No process maps its first page, so this is the crash that was asked for.
             Segfaults if is_fatal => unsafe { std::ptr::dangling_mut::<u8>().write_volatile(0) },
             Exits if is_fatal => std::process::exit(0),
+            Poisons if is_fatal => panic!("illegal address"),
             Hangs if is_fatal => loop {
                 std::thread::park();
             },

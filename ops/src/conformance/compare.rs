@@ -153,13 +153,17 @@ fn compare_cache(context: &Context, cache: &KvCache, shadow: &ShadowKv, worst: &
     let width = cache.layout().width();
     for block in 0..cache.layout().blocks {
         let Some(expected) = shadow.get(cache, block) else { continue };
-        let found = context.read_kv_uncounted(cache, block)?;
+        let (found, before) = (context.read_kv_uncounted(cache, block)?, shadow.before_the_call(cache, block));
+        let is_new = |row: usize| before.keys[row * width] != expected.keys[row * width];
         for (part, expected, found) in [("key", &expected.keys, found.keys), ("value", &expected.values, found.values)]
         {
             let rows = expected.chunks(width).zip(found.chunks(width)).enumerate();
             for (row, (expected, found)) in rows.filter(|(_, (expected, _))| !expected[0].is_nan()) {
                 let place = |col| format!("{part} element {col} in row {row} of block {block}");
                 worst.take_worst_of_row(expected, found, largest_magnitude(expected), place);
+                if is_new(row) {
+                    worst.bias.add_row(expected, found, largest_magnitude(expected));
+                }
             }
         }
     }

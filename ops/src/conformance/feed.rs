@@ -23,23 +23,45 @@ pub(super) enum Feed {
     Add,
     /// Every row, in order.
     Gather,
+    /// `x · I`. The others may copy an upload's clean padding along, and a product seldom does.
+    Product,
 }
 
+/// Wider rows are gathered, since the identity would be large.
+const WIDEST_PRODUCT: usize = 256;
+
 impl Feed {
-    fn op(self) -> &'static str {
-        if self == Self::Add { Add::NAME } else { GatherRows::NAME }
+    /// One for each round. An op that does not wait cannot overtake itself, so others make its inputs.
+    pub(super) fn order(op: &str) -> [Self; 3] {
+        match op {
+            Add::NAME => [Self::Upload, Self::Gather, Self::Product],
+            Matmul::NAME => [Self::Upload, Self::Add, Self::Gather],
+            _ => [Self::Upload, Self::Add, Self::Product],
+        }
     }
 
-    /// One for each round. An op that does not wait cannot overtake itself, so another comes first.
-    pub(super) fn order(op: &str) -> [Self; 3] {
-        if op == Add::NAME { [Self::Upload, Self::Gather, Self::Add] } else { [Self::Upload, Self::Add, Self::Gather] }
+    /// The op that copies a tensor of this shape.
+    fn op(self, shape: Shape) -> &'static str {
+        match self {
+            Self::Add => Add::NAME,
+            Self::Product if shape.cols() <= WIDEST_PRODUCT => Matmul::NAME,
+            _ => GatherRows::NAME,
+        }
     }
 }
 
 /// What a kernel needs to copy one tensor.
-struct Copy {
-    source: Tensor,
-    zeros: Option<Tensor>,
+enum Copy {
+    Add(Tensor, Tensor),
+    Gather(Tensor),
+    Product(Tensor, Weight),
+}
+
+impl Copy {
+    fn shape(&self) -> Shape {
+        let (Self::Add(source, _) | Self::Gather(source) | Self::Product(source, _)) = self;
+        source.shape
+    }
 }
 
 pub(super) struct Feeder<'a> {
@@ -48,8 +70,8 @@ pub(super) struct Feeder<'a> {
     distrusted: &'a [String],
     /// A product that keeps the device's queue busy, once it has been looked for.
     ballast: Option<Option<(Tensor, Weight)>>,
-    /// The shapes that were copied for the last call.
-    made: Vec<Shape>,
+    /// What was copied for the last call.
+    made: Vec<Copy>,
 }
 
 impl<'a> Feeder<'a> {
@@ -80,10 +102,9 @@ impl<'a> Feeder<'a> {
         if self.ballast.is_none() {
             self.ballast = Some(self.find_ballast());
         }
-        let made = copies.iter().map(|(_, copy)| TensorSpec::floats(copy.source.shape));
+        let made = copies.iter().map(|(_, copy)| TensorSpec::floats(copy.shape()));
         memory::soil(self.context, &made.chain(outputs.iter().copied()).collect::<Vec<_>>())?;
 
-        self.made = copies.iter().map(|(_, copy)| copy).chain(&decoys).map(|copy| copy.source.shape).collect();
         self.context.device()?.stall()?;
         let mut alive = Vec::new();
         for (x, weight) in self.ballast.iter().flatten().cycle().take(4) {
@@ -94,8 +115,7 @@ impl<'a> Feeder<'a> {
         }
         // Freed with a write still queued, these are where the outputs will go.
         drop(decoys.iter().map(|decoy| self.make(decoy)).collect::<Result<Vec<_>>>()?);
-        let operands = copies.into_iter().map(|(_, copy)| copy).chain(decoys);
-        alive.extend(operands.flat_map(|copy| [Some(copy.source), copy.zeros]).flatten());
+        self.made = copies.into_iter().map(|(_, copy)| copy).chain(decoys).collect();
         Ok(Some(alive))
     }
 
@@ -105,7 +125,7 @@ impl<'a> Feeder<'a> {
             return None;
         }
         let context = self.context;
-        self.try_out(self.feed.op(), || {
+        self.try_out(self.feed.op(source.shape), || {
             let (copy, values) = (self.copy(source)?, context.download_uncounted(source)?);
             memory::soil(context, &[TensorSpec::floats(source.shape)])?;
             let made = self.make(&copy)?;
@@ -115,8 +135,18 @@ impl<'a> Feeder<'a> {
     }
 
     fn copy(&self, source: &Tensor) -> Result<Copy> {
-        let zeros = (self.feed == Feed::Add).then(|| self.filled(source.shape, 0.0));
-        Ok(Copy { source: source.share(), zeros: zeros.transpose()? })
+        let (source, shape) = (source.share(), source.shape);
+        Ok(match self.feed.op(shape) {
+            Add::NAME => Copy::Add(source, self.filled(shape, 0.0)?),
+            GatherRows::NAME => Copy::Gather(source),
+            _ => Copy::Product(source, self.identity(Shape::new(shape.cols(), shape.cols()))?),
+        })
+    }
+
+    fn identity(&self, shape: Shape) -> Result<Weight> {
+        let values = (0..shape.elements()).map(|index| f32::from(index % (shape.cols() + 1) == 0));
+        let weight = HostWeight::Dense(HostTensor::from_floats(shape, DType::BF16, values)?);
+        self.context.prepared(weight, WeightRole::Matmul)
     }
 
     fn filled(&self, shape: Shape, value: f32) -> Result<Tensor> {
@@ -129,9 +159,7 @@ impl<'a> Feeder<'a> {
             return None;
         }
         self.try_out(Matmul::NAME, || {
-            let (x, shape) = (self.filled(Shape::new(16, 256), 1.0)?, Shape::new(160, 256));
-            let weight = HostWeight::Dense(HostTensor::from_floats(shape, DType::BF16, vec![1.0; shape.elements()])?);
-            let weight = context.prepared(weight, WeightRole::Matmul)?;
+            let (x, weight) = (self.filled(Shape::new(16, 256), 1.0)?, self.identity(Shape::new(160, 256))?);
             let made = self.run::<Matmul>(MatmulArgs::new(&x, &weight))?;
             context.device()?.finish_step(&[&made])?;
             context.sync().map(|()| Some((x, weight)))
@@ -151,9 +179,9 @@ impl<'a> Feeder<'a> {
             };
             self.try_out(op, check).is_some()
         };
-        let copies = self.made.iter().all(|&shape| {
+        let copies = self.made.iter().map(Copy::shape).all(|shape| {
             let copy = self.filled(shape, 1.0).and_then(|source| self.copy(&source));
-            copy.is_ok_and(|copy| stays_inside(self.feed.op(), shape, &|| self.make(&copy)))
+            copy.is_ok_and(|copy| stays_inside(self.feed.op(shape), shape, &|| self.make(&copy)))
         });
         let product = |(x, weight): &(Tensor, Weight)| {
             let shape = Shape::new(x.rows(), weight.shape.rows());
@@ -173,10 +201,11 @@ impl<'a> Feeder<'a> {
         self.context.doing(Some(format_args!("the case's set-up")), || found.ok().flatten())
     }
 
-    fn make(&self, Copy { source, zeros }: &Copy) -> Result<Tensor> {
-        match zeros {
-            Some(zeros) => self.run::<Add>(AddArgs::new(source, zeros)),
-            None => self.run::<GatherRows>(GatherRowsArgs::new(source, &(0..source.rows() as u32).collect::<Vec<_>>())),
+    fn make(&self, copy: &Copy) -> Result<Tensor> {
+        match copy {
+            Copy::Add(x, zeros) => self.run::<Add>(AddArgs::new(x, zeros)),
+            Copy::Gather(x) => self.run::<GatherRows>(GatherRowsArgs::new(x, &Vec::from_iter(0..x.rows() as u32))),
+            Copy::Product(x, identity) => self.run::<Matmul>(MatmulArgs::new(x, identity)),
         }
     }
 

@@ -37,10 +37,23 @@ impl Covered {
     /// Whether `fused` may stand for this op's own providers: one is available, none outranks it, and the user has not
     /// turned off the one of its name. So `--disable` keeps its meaning, and another crate's better kernel still wins.
     fn yields_to(&self, fused: &ProviderEntry) -> bool {
-        let own = || self.context.0.providers.iter().filter(|(entry, _)| entry.op_id == self.op);
-        let best = own().filter(|(_, why_not)| why_not.is_none()).map(|(entry, _)| entry.priority()).max();
-        best.is_some_and(|best| best <= fused.priority())
-            && !own().any(|(entry, why_not)| entry.name() == fused.name() && why_not.as_deref() == Some(DISABLED))
+        let mut own = self.context.0.providers.iter().filter(|(entry, _)| entry.op_id == self.op);
+        first_provider(&self.context, self.op).is_some_and(|best| best.priority() <= fused.priority())
+            && !own.any(|(entry, why_not)| entry.name() == fused.name() && why_not.as_deref() == Some(DISABLED))
+    }
+}
+
+fn first_provider(context: &Context, op: TypeId) -> Option<&'static ProviderEntry> {
+    context.0.providers.iter().find(|(entry, why_not)| entry.op_id == op && why_not.is_none()).map(|(entry, _)| *entry)
+}
+
+/// A fused provider that passes `conform` and then never runs would puzzle its author.
+fn warn_if_outranked(context: &Context, fused: &ProviderEntry, parts: &[Covered]) {
+    let mut rivals = parts.iter().filter_map(|part| first_provider(context, part.op));
+    let Some(rival) = rivals.find(|rival| rival.priority() > fused.priority()) else { return };
+    let why = format!("{}'s provider `{}` has a higher priority", rival.op(), rival.name());
+    if context.0.warned.borrow_mut().insert((fused.op(), why.clone())) {
+        tracing::warn!("{}'s provider `{}` is not used: {why}", fused.op(), fused.name());
     }
 }
 
@@ -66,6 +79,9 @@ impl<F: FusedOp> FusedSite<F> {
             context.0.fuses.get() && entry.is_some_and(|entry| parts.iter().all(|part| part.yields_to(entry)))
         };
         let candidates: Vec<_> = Candidate::all(&context)?.into_iter().filter(is_usable).collect();
+        if let Some(best) = first_provider(&context, TypeId::of::<F>()).filter(|_| context.0.fuses.get()) {
+            warn_if_outranked(&context, best, &parts);
+        }
         let counts = Rc::new(SiteCounts::new(candidates.iter().map(|candidate| candidate.name)));
         for (index, part) in parts.iter().enumerate() {
             part.counts.fused.borrow_mut().extend(counts.providers.iter().map(|counts| (counts.clone(), index == 0)));

@@ -21,6 +21,9 @@ pub struct Attempt {
     pub(super) is_exported: bool,
     /// The result of an attempt that is a whole gate, as JSON.
     gate: Option<String>,
+    /// Whether the device now fails every call, as some do after one bad kernel.
+    #[serde(skip)]
+    pub has_broken_the_device: bool,
 }
 
 impl Attempt {

@@ -3,12 +3,13 @@
 mod attempt;
 mod report;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use opsel_ops::conformance::{Case, Settings};
 use opsel_ops::registry::{self, OpEntry};
-use opsel_ops::{Context, ContextOptions, Platform, Result};
+use opsel_ops::{Context, ContextOptions, HostTensor, Platform, Result, Shape};
 
 pub(crate) use self::attempt::outlive;
 pub use self::attempt::{Attempt, InProcess, Runner};
@@ -134,6 +135,8 @@ pub fn conform_with(context: &Context, options: &ConformOptions, runner: &dyn Ru
                         return Err(error_in(folder, cause));
                     }
                     let mut attempt = Attempt::of(finding.outcome, finding.bias);
+                    attempt.has_broken_the_device =
+                        attempt.status == Some(CaseStatus::Failed) && !still_answers(context);
                     if let Some((folder, call)) = options.export.as_ref().zip(finding.call) {
                         let reason = attempt.reason.as_deref().unwrap_or_default();
                         export::write(folder, context, [op, provider, case.id(), reason], &call)?;
@@ -155,6 +158,11 @@ pub fn conform_with(context: &Context, options: &ConformOptions, runner: &dyn Ru
         report.unreached.extend(asked.filter(|pair| report.results.iter().all(|it| (it.op, it.provider) != *pair)));
     }
     Ok(ConformReport { biased: biases.leaning(), ..report })
+}
+
+fn still_answers(context: &Context) -> bool {
+    let round_trip = || context.download(&context.upload(&HostTensor::from_f32(Shape::new(1, 1), vec![1.0])?)?);
+    catch_unwind(AssertUnwindSafe(round_trip)).is_ok_and(|answer| answer.is_ok())
 }
 
 /// The whole suite as one call in a backend's own `#[test]`.

@@ -8,7 +8,7 @@ use opsel_ops::conformance::Deviation;
 use opsel_ops::{Context, DeviceInfo};
 use serde::{Deserialize, Serialize};
 
-use crate::{Biased, JunitCase, Verdict, shell_word};
+use crate::{Biased, JunitCase, Verdict};
 
 const UNREACHED: &str = "it skipped every case, so nothing checked it";
 
@@ -174,9 +174,6 @@ impl fmt::Display for ConformReport {
             writeln!(f, "not reached: {op} {provider}: {UNREACHED}")?;
         }
         self.biased.iter().try_for_each(|biased| writeln!(f, "{biased}"))?;
-        if let Some(folder) = &self.exported {
-            writeln!(f, "exported the first failing call; run it again with --from {}", shell_word(folder))?;
-        }
         if !self.without_provider.is_empty() {
             writeln!(f, "no available provider: {}", self.without_provider.join(", "))?;
         }

@@ -44,9 +44,13 @@ impl Observer for Checker {
         let (deviation, op, provider) = (call.compare(&mut findings.shadow)?, call.op(), call.provider());
         if !deviation.is_within() && !deviation.expected.is_finite() {
             let (site, value) = (call.site(), deviation.expected);
-            return Err(Error::input(format!(
-                "the reference itself gives {value} for {op} at {site}: check the weights"
-            )));
+            let is_stored = deviation.place.contains(" of block ");
+            let advice = if is_stored {
+                "a weight is not finite, or this is past the range of the cache's type"
+            } else {
+                "check the weights"
+            };
+            return Err(Error::input(format!("the reference itself gives {value} for {op} at {site}: {advice}")));
         }
         let (site, step, arguments) = (call.site().to_owned(), call.step(), call.arguments());
         let checked = CheckedCall { op, provider, site, step, arguments, deviation };

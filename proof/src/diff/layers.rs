@@ -83,6 +83,7 @@ pub(super) fn drift(layers: &[LayerError], logprobs: &Deviation) -> Option<Strin
     let jump = layers.windows(2).find(|pair| pair[1].error > 4.0 * pair[0].error);
     let shape = match jump {
         Some(pair) => format!("the error jumps in layer {}", pair[1].layer),
+        None if layers.is_empty() => "no site of a sum has a layer's number in its name".to_owned(),
         None => "no single layer causes it".to_owned(),
     };
     (error > limit / 2.0).then(|| {

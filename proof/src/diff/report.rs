@@ -8,7 +8,7 @@ use opsel_ops::{DeviceInfo, HOST_PROVIDER};
 use serde::Serialize;
 
 use super::{FreeRun, LayerError};
-use crate::{Biased, Verdict, shell_word};
+use crate::{Biased, Verdict};
 
 /// One call, and its worst element.
 #[derive(Clone, Debug, Serialize)]
@@ -83,9 +83,6 @@ impl fmt::Display for DiffReport {
             if self.passes_alone {
                 writeln!(f, "  it is right when it runs by itself, so it keeps something from an earlier call, or")?;
                 writeln!(f, "  another op writes outside its output; `conform` names such an op")?;
-            }
-            if let Some(folder) = &self.exported {
-                writeln!(f, "exported it; run it again with `conform --from {}`", shell_word(folder))?;
             }
             return writeln!(f, "{banner}: {} at {}", call.op, call.site);
         }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use opsel_models::{Checkpoint, Engine, EngineOptions};
-use opsel_ops::{Context, ContextOptions, Precision, REFERENCE_DEVICE, Result};
+use opsel_ops::{Context, ContextOptions, REFERENCE_DEVICE, Result};
 use serde::Serialize;
 
 use super::goldens::GoldenPrompt;
@@ -30,7 +30,6 @@ pub(super) struct Failure<'a> {
     pub(super) phase: Phase,
     /// The shortest is first, unless they are a batch.
     pub(super) prompts: Vec<GoldenPrompt>,
-    pub(super) precision: Precision,
 }
 
 impl Failure<'_> {
@@ -38,27 +37,28 @@ impl Failure<'_> {
     pub(super) fn diagnose(&self, context: &Context, mut engine: Engine, has_oracle: bool) -> Result<Diagnosis> {
         let (mut found, stats) = (Diagnosis::default(), context.stats());
         if stats.replayed_steps > 0 {
-            found.eager_passes = Some(context.without_replay(|| self.passes(&mut engine, &self.prompts))?);
+            found.eager_passes = Some(context.without_replay(|| self.passes(context, &mut engine, &self.prompts))?);
         }
         drop(engine);
         if stats.ops.iter().any(|row| row.fused > 0) {
             found.unfused_passes = Some(context.without_fusion(|| self.passes_on(context, &self.prompts))?);
         }
         let is_explained = [found.eager_passes, found.unfused_passes].contains(&Some(true));
-        if has_oracle && !is_explained && matches!(self.phase, Phase::OneAtATime) {
-            tracing::info!("running a prompt that failed on the reference device");
+        if has_oracle && !is_explained {
+            tracing::info!("running what failed on the reference device");
             let reference = Context::open(&ContextOptions::new(REFERENCE_DEVICE))?;
-            found.reference_passes = Some(self.passes_on(&reference, &self.prompts[..1])?);
+            let prompts = if matches!(self.phase, Phase::Batched) { &self.prompts[..] } else { &self.prompts[..1] };
+            found.reference_passes = Some(self.passes_on(&reference, prompts)?);
         }
         Ok(found)
     }
 
     fn passes_on(&self, context: &Context, prompts: &[GoldenPrompt]) -> Result<bool> {
-        self.passes(&mut Engine::load(context, self.checkpoint, self.options, &forced(prompts))?, prompts)
+        self.passes(context, &mut Engine::load(context, self.checkpoint, self.options, &forced(prompts))?, prompts)
     }
 
-    fn passes(&self, engine: &mut Engine, prompts: &[GoldenPrompt]) -> Result<bool> {
-        Ok(self.phase.run(engine, prompts)?.iter().all(|result| result.failure(self.precision).is_none()))
+    fn passes(&self, context: &Context, engine: &mut Engine, prompts: &[GoldenPrompt]) -> Result<bool> {
+        Ok(self.phase.run(engine, prompts)?.iter().all(|result| result.failure(context.precision()).is_none()))
     }
 }
 

@@ -87,7 +87,7 @@ pub fn gate(
             (true, false) => (Phase::Batched, prompts.clone()),
             (false, _) => (Phase::OneAtATime, failing),
         };
-        let failure = Failure { checkpoint, options, phase, prompts, precision };
+        let failure = Failure { checkpoint, options, phase, prompts };
         let diagnosis = failure.diagnose(context, engine, oracle != REFERENCE_DEVICE)?;
         let observed_passes = observed_passes.filter(|_| matches!(phase, Phase::OneAtATime));
         Result::<_>::Ok((pair, batched, Some(Diagnosis { observed_passes, ..diagnosis })))

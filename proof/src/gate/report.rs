@@ -10,7 +10,7 @@ use super::goldens::LONG;
 use super::phase::CHUNK;
 use super::score::{COMPARED, logprob_limit, nats};
 use super::{BatchedPhase, Diagnosis, PairResult, PromptResult};
-use crate::prompts::BATCH;
+use crate::prompts::{BATCH, LONG_PROMPT, STEPS};
 use crate::{BackendProof, JunitCase, Verdict};
 
 /// The result of [`gate`](crate::gate()). Its `Display` is the report that `opsel gate` prints.
@@ -91,19 +91,22 @@ impl GateReport {
         self.batched.results.iter().zip(1..).filter_map(failed).chain(unproved).collect()
     }
 
-    /// The kind of `diff` that can show this failure.
+    /// The kind of `diff` that can show this failure, with the work of the worst prompt.
     fn hint(&self) -> String {
-        let failing = self.results.iter().filter(|result| result.failure(self.precision).is_some());
-        let in_batch = self.batched.results.iter().filter(|result| result.failure(self.precision).is_some());
-        let shortest = [failing.map(|it| it.prompt_tokens).min(), in_batch.map(|it| it.prompt_tokens).min()];
-        match (&self.diagnosis, shortest[0].or(shortest[1])) {
-            (Some(Diagnosis { reference_passes: Some(false), .. }), _) => {
-                "; `diff --goldens` with the same goldens names the first wrong module".to_owned()
-            }
-            (_, Some(len @ 71..)) => format!("; `diff --prompt-len {}` names the first wrong op", len.min(320)),
-            (_, Some(_)) => "; `diff` names the first wrong op".to_owned(),
-            (_, None) => String::new(),
-        }
+        let Some(diagnosis) = &self.diagnosis else { return String::new() };
+        let is_batch = self.passed == self.prompts;
+        let results = if is_batch { &self.batched.results } else { &self.results };
+        let failing = results.iter().filter(|result| result.failure(self.precision).is_some());
+        let worst = failing.max_by(|a, b| a.logprob_error(self.precision).total_cmp(&b.logprob_error(self.precision)));
+        let len = worst.map_or(1, |result| result.prompt_tokens.min(LONG_PROMPT));
+        let work = match (diagnosis.reference_passes, is_batch) {
+            (Some(false), false) => return "; `diff --goldens` names the first wrong module".to_owned(),
+            (Some(false), true) => return "; the model mishandles batches or chunks, which no `diff` shows".to_owned(),
+            (_, false) => format!("--prompt-len {len}"),
+            (_, true) => format!("--prompt-len {} --prefill-chunk {CHUNK}", len.max(3 * CHUNK)),
+        };
+        let what = if diagnosis.eager_passes == Some(true) { "repeats it" } else { "names the first wrong op" };
+        format!("; `diff {work} --max-tokens {STEPS}` {what}")
     }
 }
 

@@ -19,6 +19,8 @@ pub(super) struct Position {
     /// The last thing that the device was given.
     pub(super) doing: String,
     pub(super) hung_for: Option<u64>,
+    /// Whether it has ended itself, since its device can no longer be used.
+    pub(super) wants_a_successor: bool,
     /// Its exit code, once it has reported.
     pub(super) exit: Option<u8>,
 }

@@ -31,7 +31,10 @@ pub(super) fn supervise() -> Result<Option<u8>, Failure> {
         journal.clear_position().map_err(lost)?;
         let status = run_child(&journal);
         let (Ok(status), Some(position)) = (status, journal.position().map_err(lost)?) else { return Ok(None) };
-        let Position { in_case, doing, hung_for, exit } = position;
+        let Position { in_case, doing, hung_for, wants_a_successor, exit } = position;
+        if wants_a_successor {
+            continue;
+        }
         if let Some(code) = exit {
             if status.code() == Some(code.into()) {
                 return Ok(Some(code));
@@ -44,7 +47,10 @@ pub(super) fn supervise() -> Result<Option<u8>, Failure> {
             None => format!("crashed: the process ended with {status}, during {doing}"),
         };
         if !in_case {
-            return Err(Failure::new(ErrorKind::Failed, what));
+            return Err(Failure::new(
+                ErrorKind::Failed,
+                format!("{what}; a device that queues may have been at an earlier call, except in `diff`"),
+            ));
         }
         // A kernel that dies while it makes another op's inputs is not that op's fault.
         let entry = match doing.strip_prefix(MAKING_INPUTS).map(str::to_owned).filter(|op| !distrusted.contains(op)) {

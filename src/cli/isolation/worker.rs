@@ -101,8 +101,7 @@ impl Worker {
             while parent_id() == parent && !watched.lock().tick() {
                 thread::sleep(Duration::from_millis(1000 / TICKS_A_SECOND));
             }
-            // An exit would run the vendor library's handlers, which may hang too.
-            kill_process(getpid(), Signal::KILL)
+            die();
         })?;
         Ok(Some(Self { state, timeout, known: Mutex::new(known), distrusted }))
     }
@@ -146,6 +145,10 @@ impl Runner for Worker {
         state.update(|position| position.in_case = false);
         let saved = state.journal.append(&Entry::Ended(result.as_ref().cloned().unwrap_or_default()));
         saved.map_err(|error| Error::system(format!("cannot keep the check's journal: {error}"), error))?;
+        if result.as_ref().is_ok_and(|attempt| attempt.has_broken_the_device) {
+            state.update(|position| position.wants_a_successor = true);
+            die();
+        }
         result
     }
 
@@ -159,6 +162,11 @@ impl Runner for Worker {
     fn distrusted(&self) -> Vec<String> {
         self.distrusted.clone()
     }
+}
+
+/// An exit would run the vendor library's handlers, which may hang too.
+fn die() {
+    let _ = kill_process(getpid(), Signal::KILL);
 }
 
 struct Spans(Arc<Mutex<State>>);

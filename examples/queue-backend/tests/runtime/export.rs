@@ -21,7 +21,8 @@ fn floats(folder: &Path, name: &str) -> Vec<f32> {
 fn the_files_hold_the_arguments_and_both_results() {
     let scratch = tempfile::tempdir().unwrap();
     let folder = scratch.path().join("a $(folder)");
-    json("wrong:SiluAndMul", &["conform", "--op", "SiluAndMul", "--export", folder.to_str().unwrap()]);
+    let (_, said) = text("wrong:SiluAndMul", &["conform", "--op", "SiluAndMul", "--export", folder.to_str().unwrap()]);
+    assert_eq!(rerun(&said.lines().last().into()), Some(1), "{said}");
     let description: Value = serde_json::from_slice(&fs::read(folder.join("call.json")).unwrap()).unwrap();
     assert_eq!((&description["version"], &description["op"]), (&1.into(), &"SiluAndMul".into()));
     let [gate, up, expected, found] = ["gate", "up", "expected.0", "found.0"].map(|name| floats(&folder, name));

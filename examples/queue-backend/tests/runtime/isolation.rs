@@ -8,7 +8,12 @@ use crate::{command, failures, json, list, text};
 #[test]
 fn the_other_cases_run_and_keep_their_results() {
     let honest = json("", &["conform", "--op", "RmsNorm"]);
-    for (mistake, reason) in [("segfaults", "SIGSEGV"), ("exits", "exit status: 0"), ("hangs", "no answer for 5 s")] {
+    for (mistake, reason) in [
+        ("segfaults", "SIGSEGV"),
+        ("exits", "exit status: 0"),
+        ("poisons", "stopped the queue"),
+        ("hangs", "no answer for 5 s"),
+    ] {
         let report = json(&format!("{mistake}:RmsNorm"), &["conform", "--op", "RmsNorm", "--timeout", "5"]);
         assert_eq!(list(&report["results"]).len(), list(&honest["results"]).len());
         assert!(!failures(&report).is_empty() && report["passed"].as_u64() > Some(5), "{report}");

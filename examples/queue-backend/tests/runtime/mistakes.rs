@@ -103,6 +103,20 @@ fn a_mistake_in_one_op_fails_no_case_of_another() {
 }
 
 #[test]
+fn the_diff_that_a_gate_points_to_fails_too() {
+    for fault in [
+        "wrong-in-second-chunk:PagedAttention",
+        "one-bucket:all",
+        "stale-blocks:PagedAttention",
+        "hidden-fusion:RmsNorm",
+    ] {
+        let (_, report) = text(fault, &["gate"]);
+        let hint = report.lines().find(|line| line.starts_with("FAIL")).and_then(|line| line.split('`').nth(1));
+        assert_eq!(json(fault, &Vec::from_iter(hint.unwrap().split(' ')))["verdict"], "fail", "{report}");
+    }
+}
+
+#[test]
 fn a_trace_does_not_hide_a_wrong_fusion_inside_the_device() {
     let folder = tempfile::tempdir().unwrap();
     let (code, report) = text("hidden-fusion:RmsNorm", &["gate", "--trace", folder.path().join("t").to_str().unwrap()]);
