@@ -22,8 +22,8 @@ mod verdict;
 pub use backend_proof::{BackendProof, OpTally};
 pub use bias::Biased;
 pub use conform::{
-    Attempt, CaseResult, CaseStatus, ConformOptions, ConformReport, InProcess, Runner, assert_conforms, conform,
-    conform_with,
+    Attempt, CaseResult, CaseStatus, ConformOptions, ConformReport, Extent, InProcess, Runner, assert_conforms,
+    conform, conform_with,
 };
 pub use diff::{CheckedCall, DiffReport, FreeRun, LayerError, diff, diff_and_export, long_prompt, short_prompts};
 pub use gate::{

@@ -47,6 +47,15 @@ impl Attempt {
     }
 }
 
+/// How much work an attempt is, which says how long its calls may take.
+#[doc(hidden)]
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extent {
+    Case,
+    LargeCase,
+    Gate,
+}
+
 /// Opens a check's devices and runs its attempts, so that a new process can go on where one died.
 #[doc(hidden)]
 pub trait Runner: Sync + RefUnwindSafe {
@@ -59,12 +68,7 @@ pub trait Runner: Sync + RefUnwindSafe {
     }
 
     /// The result of the next attempt: a known one, or else that of `attempt`.
-    fn run(&self, attempt: &mut dyn FnMut() -> Result<Attempt>) -> Result<Attempt> {
-        attempt()
-    }
-
-    /// The same for a whole gate. Its calls may be slow, so they have no time limit unless one was asked for.
-    fn run_gate(&self, attempt: &mut dyn FnMut() -> Result<Attempt>) -> Result<Attempt> {
+    fn run(&self, _: Extent, attempt: &mut dyn FnMut() -> Result<Attempt>) -> Result<Attempt> {
         attempt()
     }
 
@@ -80,7 +84,7 @@ pub(crate) fn outlive<T: Serialize + DeserializeOwned>(
     gate: impl Fn() -> Result<T>,
 ) -> Result<Result<T, String>> {
     let lost = |error: serde_json::Error| Error::system(format!("cannot keep a gate's result: {error}"), error);
-    let attempt = runner.run_gate(&mut || {
+    let attempt = runner.run(Extent::Gate, &mut || {
         Ok(Attempt { gate: Some(serde_json::to_string(&gate()?).map_err(lost)?), ..Attempt::default() })
     })?;
     match attempt.gate {

@@ -12,7 +12,7 @@ use opsel_ops::registry::{self, OpEntry};
 use opsel_ops::{Context, ContextOptions, HostTensor, Platform, Result, Shape};
 
 pub(crate) use self::attempt::outlive;
-pub use self::attempt::{Attempt, InProcess, Runner};
+pub use self::attempt::{Attempt, Extent, InProcess, Runner};
 pub use self::report::{CaseResult, CaseStatus, ConformReport};
 use crate::bias::Biases;
 use crate::file::error_in;
@@ -127,9 +127,9 @@ pub fn conform_with(context: &Context, options: &ConformOptions, runner: &dyn Ru
                 tracing::info!("{op} {} (op {number} of {ops})", case.id());
                 said = Instant::now();
             }
-            let mut weights = Vec::new();
+            let (mut weights, extent) = (Vec::new(), if case.is_large() { Extent::LargeCase } else { Extent::Case });
             for &provider in &providers {
-                let attempt = runner.run(&mut || {
+                let attempt = runner.run(extent, &mut || {
                     let finding = case.run_on(op, provider, context, &settings, &mut weights);
                     if let Some((folder, cause)) = options.from.as_ref().zip(finding.bad_input.as_ref()) {
                         return Err(error_in(folder, cause));

@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{env, fmt, io, thread};
 
 use opsel_ops::{__Monitor as Monitor, Context, ContextOptions, Error, Platform, Result};
-use opsel_proof::{Attempt, Runner};
+use opsel_proof::{Attempt, Extent, Runner};
 use parking_lot::Mutex;
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -43,8 +43,8 @@ struct State {
     limit: u64,
     /// Whether the user chose the limit. Outside a case, the default one only gives a warning.
     is_asked: bool,
-    /// Whether the attempt in progress is a gate, which is timed as work outside a case is.
-    in_gate: bool,
+    /// That of the last attempt. A gate is timed as work outside a case is.
+    extent: Extent,
 }
 
 impl State {
@@ -59,10 +59,11 @@ impl State {
     fn tick(&mut self) -> bool {
         self.ticks += 1;
         // A case also computes references, which take long, and frees tensors, which may hang.
-        let in_case = self.position.in_case && !self.in_gate;
+        let in_case = self.position.in_case && self.extent != Extent::Gate;
         let seconds = match (self.depth, in_case) {
             (0, false) => return false,
             (0, true) => self.limit.max(ON_HARDWARE).saturating_mul(10),
+            (_, true) if self.extent == Extent::LargeCase && !self.is_asked => self.limit * 10,
             _ => self.limit,
         };
         if self.ticks != seconds.saturating_mul(TICKS_A_SECOND) {
@@ -93,8 +94,15 @@ impl Worker {
                 Entry::Distrusted(op) => distrusted.push(op),
             }
         }
-        let state =
-            State { journal, position, depth: 0, ticks: 0, limit: SLOW, is_asked: timeout.is_some(), in_gate: false };
+        let state = State {
+            journal,
+            position,
+            depth: 0,
+            ticks: 0,
+            limit: SLOW,
+            is_asked: timeout.is_some(),
+            extent: Extent::Case,
+        };
         let state = Arc::new(Mutex::new(state));
         let watched = state.clone();
         thread::Builder::new().name("watchdog".to_owned()).spawn(move || {
@@ -135,10 +143,11 @@ impl Runner for Worker {
         self.slowly("the closing of the device", || context.close())
     }
 
-    fn run(&self, attempt: &mut dyn FnMut() -> Result<Attempt>) -> Result<Attempt> {
+    fn run(&self, extent: Extent, attempt: &mut dyn FnMut() -> Result<Attempt>) -> Result<Attempt> {
         if let Some(known) = self.known.lock().pop_front() {
             return Ok(known);
         }
+        self.state.lock().extent = extent;
         self.state.lock().update(|position| (position.in_case, position.doing) = (true, "its set-up".to_owned()));
         let result = attempt();
         let mut state = self.state.lock();
@@ -149,13 +158,6 @@ impl Runner for Worker {
             state.update(|position| position.wants_a_successor = true);
             die();
         }
-        result
-    }
-
-    fn run_gate(&self, attempt: &mut dyn FnMut() -> Result<Attempt>) -> Result<Attempt> {
-        self.state.lock().in_gate = true;
-        let result = self.run(attempt);
-        self.state.lock().in_gate = false;
         result
     }
 
