@@ -26,6 +26,13 @@ fn model_type_names_the_family_when_architectures_is_absent() {
 }
 
 #[test]
+fn an_architecture_may_be_in_any_letter_case_but_is_never_a_prefix() {
+    let named = |name| Form::of("llama").set(json!({"architectures": [name]}));
+    named("LLaMAForCausalLM").assert_gives("llama");
+    named("llamaforcausallmeagle").assert_refused(&["llamaforcausallmeagle"]);
+}
+
+#[test]
 fn a_qwen3_window_that_is_switched_off_has_no_effect() {
     let form = Form::of("qwen3").set(json!({"sliding_window": 8, "use_sliding_window": false, "max_window_layers": 0}));
     form.assert_gives("qwen3");

@@ -43,6 +43,18 @@ fn a_prompt_past_the_models_positions_is_refused() {
 }
 
 #[test]
+fn a_scaled_rope_takes_a_prompt_past_the_unscaled_limit() {
+    for kind in ["linear", "yarn"] {
+        let scaling = json!({"type": kind, "factor": 2, "original_max_position_embeddings": 48});
+        let with_limit = |limit| {
+            let form = Form::of("llama").set(json!({"max_position_embeddings": limit, "rope_scaling": scaling}));
+            form.run().prompt_ids(&Vec::from_iter(0..96)).steps(1).output().logprobs
+        };
+        assert_eq!(with_limit(48), with_limit(96), "{kind}");
+    }
+}
+
+#[test]
 fn a_kv_cache_that_cannot_fit_is_refused() {
     let form = Form::of("llama").set(json!({"max_position_embeddings": 4_000_000_000_u64}));
     form.run().prompt_ids(&[1]).steps(3_000_000_000).assert_refused(&["KV cache"]);
