@@ -79,6 +79,10 @@ pub enum Error {
     },
 }
 
+// A boxed source would take these away. It is only ever read.
+impl std::panic::UnwindSafe for Error {}
+impl std::panic::RefUnwindSafe for Error {}
+
 impl Error {
     /// Bad input or usage: say what was found, what was expected and what to do.
     pub fn input(message: impl Into<String>) -> Self {
