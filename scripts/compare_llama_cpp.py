@@ -145,6 +145,7 @@ class Programs:
     ik_bench: Path | None
     cache: Path
     threads: int
+    bf16_activations: bool
 
     def weights(self, model: str, form: str) -> tuple[Path, Path]:
         """What opsel reads, and the peers. MLX's 4-bit and Q4_0 both spend 4.5 bits on a weight."""
@@ -247,7 +248,8 @@ class Programs:
         for path in {folder, gguf}:
             warm_file_cache(path)
         row = Row(Path(model).resolve().name, form, work)
-        activations = ["f32", "bf16"] if form == "bf16" and work.has_many_rows else ["f32"]
+        rounds_too = self.bf16_activations and form == "bf16" and work.has_many_rows
+        activations = ["f32", "bf16"] if rounds_too else ["f32"]
         order = [(row.llama_cpp, setting, self.time_llama_cpp, gguf) for setting in FLASH_ATTENTION]
         order += [(row.opsel, setting, self.time_opsel, folder) for setting in activations]
         # Its `llama-bench` has no batches or depths, and it repacks all weights before it starts.
@@ -304,13 +306,23 @@ def main() -> None:
     parser.add_argument(
         "--disable", action="append", default=[], help="a provider for opsel to leave out"
     )
+    parser.add_argument(
+        "--bf16-activations", action="store_true", help="also time prompts and batches with them"
+    )
     parser.add_argument("--json", type=Path, help="also write every sample to this file")
     args = parser.parse_args()
 
     flags = [word for provider in args.disable for word in ("--disable", provider)]
     llama_bin = args.llama_bin or args.llama_source / "build/bin"
     programs = Programs(
-        args.opsel, flags, llama_bin, args.llama_source, args.ik_bench, args.cache, args.threads
+        args.opsel,
+        flags,
+        llama_bin,
+        args.llama_source,
+        args.ik_bench,
+        args.cache,
+        args.threads,
+        args.bf16_activations,
     )
     for program in (programs.opsel, llama_bin / "llama-bench"):
         if not os.access(program, os.X_OK):
