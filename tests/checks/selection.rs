@@ -42,3 +42,19 @@ fn a_mistyped_name_is_bad_usage() {
     opsel("conform --op Conv").exits(2).says("unknown op `Conv`");
     opsel("devices --device gpu").exits(2).says("unknown device `gpu`");
 }
+
+#[test]
+fn fusion_saves_two_calls_in_five_and_changes_no_count_and_no_result() {
+    for model in ["", "fixtures/tiny-qwen3 --goldens goldens/tiny-qwen3 --rope direct"] {
+        let [fused, parts] =
+            ["", "--no-fuse"].map(|flag| opsel(&format!("gate {model} {flag} --json")).exits(0).json());
+        let [sites, sites_of_parts] = [&fused, &parts].map(|report| {
+            let rows = report["stats"]["ops"].as_array().unwrap().iter();
+            rows.map(|row| (&row["op"], &row["sites"])).collect::<Vec<_>>()
+        });
+        assert_eq!((sites, &fused["results"]), (sites_of_parts, &parts["results"]));
+        let [calls, calls_of_parts] =
+            [&fused, &parts].map(|report| report["stats"]["provider_calls"].as_f64().unwrap());
+        assert!(calls <= 0.6 * calls_of_parts, "{calls} calls, against {calls_of_parts}");
+    }
+}
