@@ -3,6 +3,7 @@
 mod export;
 mod honest;
 mod isolation;
+mod matrix;
 mod mistakes;
 
 use std::process::{Command, Output};
