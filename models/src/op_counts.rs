@@ -29,11 +29,13 @@ impl OpCount {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct OpCounts {
     alternatives: Vec<BTreeMap<&'static str, OpCount>>,
+    /// The one that an engine was asked for.
+    path: Option<RopePath>,
 }
 
 impl Default for OpCounts {
     fn default() -> Self {
-        Self { alternatives: vec![BTreeMap::new()] }
+        Self { alternatives: vec![BTreeMap::new()], path: None }
     }
 }
 
@@ -58,7 +60,7 @@ impl OpCounts {
         let extended = |theirs: BTreeMap<_, _>| {
             theirs.into_iter().fold(self.clone(), |sum, (op, count)| sum.plus(op, count)).alternatives
         };
-        Self { alternatives: other.alternatives.into_iter().flat_map(extended).collect() }
+        Self { alternatives: other.alternatives.into_iter().flat_map(extended).collect(), path: self.path }
     }
 
     /// Either these calls or those of `other`.
@@ -72,15 +74,19 @@ impl OpCounts {
         &self.alternatives
     }
 
-    /// Only the alternatives on the RoPE path that was asked for: those that build the most tables, or the fewest.
-    pub(crate) fn on_path(mut self, path: RopePath) -> Self {
+    pub(crate) fn on_path(self, path: RopePath) -> Self {
+        Self { path: Some(path), ..self }
+    }
+
+    /// The alternatives on the RoPE path that was asked for: those that build the most tables, or the fewest.
+    #[doc(hidden)]
+    pub fn allowed(&self) -> Vec<&BTreeMap<&'static str, OpCount>> {
         let tables = |counts: &BTreeMap<_, OpCount>| {
             counts.get(registry::name_of::<RopeCosSinCache>()).map_or(0, |count| count.at_set_up)
         };
         let all = self.alternatives.iter().map(tables);
-        let wanted = if path == RopePath::Cache { all.max() } else { all.min() };
-        self.alternatives.retain(|counts| Some(tables(counts)) == wanted);
-        self
+        let wanted = self.path.and_then(|path| if path == RopePath::Cache { all.max() } else { all.min() });
+        self.alternatives.iter().filter(|counts| wanted.is_none_or(|wanted| tables(counts) == wanted)).collect()
     }
 
     fn plus(mut self, op: &'static str, count: OpCount) -> Self {
@@ -105,7 +111,7 @@ mod tests {
         let cached = OpCounts::default().at_set_up::<RopeCosSinCache>(1).per_pass::<RopeFromCache>(4);
         let direct = OpCounts::default().per_pass::<RopeNeox>(4);
         for (path, wanted) in [(RopePath::Cache, &cached), (RopePath::Direct, &direct)] {
-            assert_eq!(cached.clone().or(direct.clone()).on_path(path).alternatives(), wanted.alternatives());
+            assert_eq!(cached.clone().or(direct.clone()).on_path(path).allowed(), wanted.allowed());
         }
     }
 }

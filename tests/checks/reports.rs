@@ -27,7 +27,8 @@ fn a_clean_diff_gives_the_worst_error_of_each_op() {
     let report =
         opsel("diff fixtures/tiny-qwen3 --prompt one --prompt another --prefill-chunk 3 --json").exits(0).json();
     assert!(report["first_wrong"].is_null());
-    assert_eq!(report["worst"].as_array().unwrap().len(), 11);
+    // Eight plain ops are left beside the four fused ones.
+    assert_eq!(report["worst"].as_array().unwrap().len(), 12);
     opsel("diff").exits(0).says("PagedAttention").says("PASS");
 }
 
@@ -53,8 +54,8 @@ fn a_trace_has_one_complete_event_for_each_call_and_stats_give_reasons() {
     let line =
         "run fixtures/tiny-llama --prompt-ids 1,2,3 --max-tokens 2 --disable Add:* --stats --json --trace {}/t.json";
     let ran = opsel_at(line, folder.path()).exits(0).says("selections  declines  fallbacks").says("8× ");
-    let calls = |row: &serde_json::Value| row["selections"].as_u64().unwrap() + row["fallbacks"].as_u64().unwrap();
-    let calls: u64 = ran.json()["stats"]["ops"].as_array().unwrap().iter().map(calls).sum();
+    let calls =
+        ran.json()["stats"]["provider_calls"].as_u64().unwrap() + crate::total(&ran.json(), "Add", "/fallbacks");
 
     let trace = read_json(folder.path().join("t.json"));
     let events = trace["traceEvents"].as_array().unwrap();

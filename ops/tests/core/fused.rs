@@ -32,7 +32,7 @@ impl FusedOp for Triple {
                 trial.check::<Self>(TripleArgs { x: &x })
             })
         };
-        vec![case(2), case(3)]
+        vec![case(2).real_shape(), case(3)]
     }
 }
 

@@ -61,6 +61,9 @@ fn a_child_that_hangs_does_not_outlive_its_parent() {
 #[test]
 fn a_lane_is_recorded_though_a_case_crashes() {
     let root = tempfile::tempdir().unwrap();
+    std::fs::create_dir(root.path().join("src")).unwrap();
+    std::fs::write(root.path().join("src/notes.txt"), "").unwrap();
+    std::fs::File::open(root.path().join("src/notes.txt")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     let matrix = |flags: &[&str]| {
         text("segfaults:SiluAndMul", &[&["matrix", "--root", root.path().to_str().unwrap()], flags].concat())
     };
