@@ -89,42 +89,6 @@ fn a_chip_or_a_format_that_does_not_exist_is_bad_usage() {
 }
 
 #[test]
-fn a_decoding_step_is_one_trace_a_few_small_writes_and_a_read_of_its_id() {
-    const TOKENS: u64 = 44;
-    let _turn = take_turn();
-    for (model, rope) in
-        [("tiny-mistral", RopePath::Cache), ("tiny-mistral", RopePath::Direct), ("tiny-qwen3", RopePath::Cache)]
-    {
-        // It crosses into a second block, and with a window then leaves the first behind.
-        let (context, work) = (open(), [Request::forced(vec![7], vec![9; TOKENS as usize])]);
-        let options = EngineOptions::default().rope(rope);
-        let mut engine = Engine::load(&context, &fixture(model), &options, &work).unwrap();
-        let mut steps = Vec::new();
-        engine.generate(&work, |_| steps.push(context.stats().device_counters)).unwrap();
-        assert!(steps[0]["last_step_launches"] > 2 * steps[0]["programs_in_a_layer"], "{:?}", steps[0]);
-        for step in &steps[1..] {
-            let counts =
-                ["traces", "launches", "writes", "bytes_read"].map(|name| step[format!("last_step_{name}").as_str()]);
-            assert_eq!(counts, [1, 0, 4, 4], "{model}: {step:?}");
-            assert!(step["last_step_bytes_written"] < if rope == RopePath::Cache { 1 << 10 } else { 5 << 10 });
-            assert_eq!([step["programs"], step["programs_in_a_layer"]], [steps[0]["programs"], 9]);
-        }
-        let stats = context.stats();
-        assert_eq!([stats.replayed_steps, stats.bytes_to_host], [TOKENS - 1, TOKENS * size_of::<u32>() as u64]);
-        context.close().unwrap();
-    }
-}
-
-#[test]
-fn steps_run_eagerly_when_asked_to_and_under_slow_dispatch() {
-    let run = "run tiny-mistral --prompt-ids 7 --max-tokens 3 --ignore-eos --strict";
-    let replayed = |command: &mut Command| report(command)["stats"]["replayed_steps"].take();
-    assert_eq!(replayed(&mut opsel(run)), 2);
-    assert_eq!(replayed(opsel(run).arg("--no-replay")), 0);
-    assert_eq!(replayed(opsel(run).env("TT_METAL_SLOW_DISPATCH_MODE", "1")), 0);
-}
-
-#[test]
 fn the_device_opens_once_at_a_time_and_its_tensors_may_outlive_it() {
     let _turn = take_turn();
     let ones = HostTensor::from_f32(Shape::new(1, 2), vec![1.0; 2]).unwrap();

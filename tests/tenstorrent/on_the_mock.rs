@@ -81,7 +81,7 @@ fn two_layers_of_mistral_7b_compile_and_run_in_both_weight_formats() {
 fn run_two_layers_of_mistral_7b(weights: &str) {
     let folder = tempfile::tempdir().unwrap();
     write_mistral(folder.path(), MISTRAL_7B, 2, false);
-    // Whole blocks and part of one, in the largest bucket of the default chunk; then decoding, eager and replayed.
+    // Whole blocks and part of one, in the largest bucket of the default chunk; then decoding.
     let prompt = vec!["7"; 290].join(",");
     let run = format!("run --prompt-ids {prompt} --max-tokens 3 --ignore-eos --strict --device-opt weights={weights}");
     let stats = report(opsel(&run).arg(folder.path()))["stats"].take();
@@ -100,7 +100,7 @@ fn run_two_layers_of_mistral_7b(weights: &str) {
     }
     assert_eq!(found, expected);
     assert_eq!(stats["bytes_to_host"], passes * size_of::<u32>());
-    assert_eq!([&stats["replayed_steps"], &stats["device_counters"]["programs_in_a_layer"]], [1, 10]);
+    assert_eq!([&stats["replayed_steps"], &stats["device_counters"]["programs_in_a_layer"]], [0, 10]);
 }
 
 /// TT-Metal refuses a program whose circular buffers exceed a core's L1, and TT-NN a shape beyond a call's limits.
@@ -116,7 +116,7 @@ fn the_largest_sizes_that_the_providers_accept_fit_the_chip() {
         // Decoding then splits attention as often as it can.
         let prompt = vec!["7"; 1056].join(",");
         let run = format!("run --prompt-ids {prompt} --max-tokens 3 --ignore-eos --strict");
-        assert_eq!(report(opsel(&run).arg(folder.path()))["stats"]["replayed_steps"], 1);
+        assert_eq!(report(opsel(&run).arg(folder.path()))["stats"]["bytes_to_host"], 3 * size_of::<u32>());
     }
 }
 

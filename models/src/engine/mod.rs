@@ -12,7 +12,7 @@ use std::thread;
 
 use opsel_ops::replay::Replayer;
 use opsel_ops::{
-    Context, Error, GreedyArgmax, GreedyArgmaxArgs, HostTensor, KvCache, Result, Shape, Site, Step, Tensor,
+    Context, Error, GreedyArgmax, GreedyArgmaxArgs, HostTensor, KvCache, Platform, Result, Shape, Site, Step, Tensor,
 };
 use serde::Serialize;
 
@@ -125,6 +125,8 @@ pub struct Usage {
 pub struct Engine {
     /// First, so that what a recording points to outlives it.
     replayer: Replayer,
+    /// A mock loads no kernels that a recording could point to. TT-Metal's crashes when it is asked for one.
+    records: bool,
     model: Box<dyn Model>,
     caches: Vec<KvCache>,
     argmax: Site<GreedyArgmax>,
@@ -213,6 +215,7 @@ impl Engine {
         });
         Ok(Self {
             replayer: Replayer::default(),
+            records: context.info().platform != Platform::Mock,
             model,
             caches: caches.collect::<Result<_>>()?,
             argmax: context.site("argmax")?,
@@ -261,7 +264,7 @@ impl Engine {
     }
 
     fn pass(&mut self, step: &Step, download_logits: bool) -> Result<PassOutput> {
-        let Self { replayer, model, caches, argmax, spec, usage, context, .. } = self;
+        let Self { replayer, records, model, caches, argmax, spec, usage, context, .. } = self;
         let forward = || {
             let (logits, rows) = (model.forward(step, caches)?, step.logit_rows().len());
             let (found, expected) = (logits.as_ref().map(|x| x.shape()), Shape::new(rows, spec.vocab_size));
@@ -286,7 +289,7 @@ impl Engine {
                 logits: download_logits.then(|| context.download(logits)).transpose()?,
             })
         };
-        replayer.run(context, step, model.replay_key(step), forward, finish)
+        replayer.run(context, step, model.replay_key(step).filter(|_| *records), forward, finish)
     }
 }
 
