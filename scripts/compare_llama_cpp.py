@@ -250,6 +250,7 @@ class Programs:
         row = Row(Path(model).resolve().name, form, work)
         rounds_too = self.bf16_activations and form == "bf16" and work.has_many_rows
         activations = ["f32", "bf16"] if rounds_too else ["f32"]
+        order: list[tuple[dict[str, list[float]], str, Callable[[Path, Work, str], float], Path]]
         order = [(row.llama_cpp, setting, self.time_llama_cpp, gguf) for setting in FLASH_ATTENTION]
         order += [(row.opsel, setting, self.time_opsel, folder) for setting in activations]
         # Its `llama-bench` has no batches or depths, and it repacks all weights before it starts.
