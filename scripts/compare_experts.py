@@ -14,7 +14,8 @@ from architecture import write_json
 
 def tokens_per_second(args: argparse.Namespace, model: Path) -> float:
     command = [args.opsel, "bench", model, "--device", args.device, "--strict", "--json"]
-    command += ["--prefill", "0", "--decode", str(args.tokens), "--repetitions", "1"]
+    # The first repetition also repacks the experts that the warm-up did not reach, so this takes a median.
+    command += ["--prefill", "0", "--decode", str(args.tokens), "--repetitions", "3"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         sys.exit(f"opsel exited with {done.returncode}: {done.stderr.strip()}")

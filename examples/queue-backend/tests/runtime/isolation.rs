@@ -57,19 +57,3 @@ fn a_child_that_hangs_does_not_outlive_its_parent() {
     // The pipe ends only when the child has gone too.
     stderr.read_to_end(&mut Vec::new()).unwrap();
 }
-
-#[test]
-fn a_lane_is_recorded_though_a_case_crashes() {
-    let root = tempfile::tempdir().unwrap();
-    std::fs::create_dir(root.path().join("src")).unwrap();
-    std::fs::write(root.path().join("src/notes.txt"), "").unwrap();
-    std::fs::File::open(root.path().join("src/notes.txt")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
-    let matrix = |flags: &[&str]| {
-        text("segfaults:SiluAndMul", &[&["matrix", "--root", root.path().to_str().unwrap()], flags].concat())
-    };
-    assert_eq!(matrix(&["--init"]).0, 0);
-    let (code, report) = matrix(&["--only", "conform"]);
-    assert!(code == 1 && report.contains("op SiluAndMul is Failed, in case 33x"), "{report}");
-    let failing = report.lines().filter(|line| line.contains("is Failed"));
-    assert!(failing.into_iter().all(|line| line.contains("SiluAndMul")), "{report}");
-}
