@@ -14,7 +14,7 @@ from architecture import write_json
 
 def tokens_per_second(args: argparse.Namespace, model: Path) -> float:
     command = [args.opsel, "bench", model, "--device", args.device, "--strict", "--json"]
-    # The first repetition also repacks the experts that the warm-up did not reach, so this takes a median.
+    # The first repetition also repacks experts that the warm-up missed, so take a median.
     command += ["--prefill", "0", "--decode", str(args.tokens), "--repetitions", "3"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
