@@ -13,11 +13,12 @@ mod weights;
 fn every_tier_passes_every_conformance_case() {
     // Three threads split most shapes unevenly.
     let context = Context::open(&ContextOptions::new("cpu").threads(3)).unwrap();
-    let mut failures = Vec::new();
+    // As on a simulator, the large cases would take too long.
+    let (is_emulated, mut failures) = (std::env::var_os("OPSEL_EMULATED").is_some(), Vec::new());
     for op in registry::ops() {
         let cases = op.cases();
         assert!(!cases.is_empty(), "{} has no cases", op.name());
-        for case in cases {
+        for case in cases.into_iter().filter(|case| !(is_emulated && case.is_large())) {
             let outcomes = case.run(op.name(), &context);
             assert!(outcomes.iter().any(|(provider, _)| *provider == "portable"), "{} did not run", op.name());
             let failed = outcomes.into_iter().filter(|(_, outcome)| !matches!(outcome, Outcome::Passed(_)));
