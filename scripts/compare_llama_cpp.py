@@ -275,6 +275,11 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def located(text: str) -> Path:
+    """`Path` drops the dot of `./opsel`, which would then be looked for on the PATH."""
+    return Path(text).absolute()
+
+
 def main() -> None:
     target = Path(__file__).resolve().parent.parent / "target"
     parser = argparse.ArgumentParser(description=__doc__)
@@ -282,13 +287,13 @@ def main() -> None:
         "--llama-source", type=Path, required=True, help="llama.cpp's source folder"
     )
     parser.add_argument(
-        "--llama-bin", type=Path, help="its programs (default: build/bin in the source folder)"
+        "--llama-bin", type=located, help="its programs (default: build/bin in the source folder)"
     )
     parser.add_argument(
-        "--ik-bench", type=Path, help="ik_llama.cpp's llama-bench, as a second peer"
+        "--ik-bench", type=located, help="ik_llama.cpp's llama-bench, as a second peer"
     )
     parser.add_argument(
-        "--opsel", type=Path, default=target / "release/opsel", help="a release build of opsel"
+        "--opsel", type=located, default=target / "release/opsel", help="a release build of opsel"
     )
     parser.add_argument(
         "--cache", type=Path, default=target / "compare", help="where converted models are kept"
