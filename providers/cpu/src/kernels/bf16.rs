@@ -143,14 +143,30 @@ impl<S: Simd, K: ByLine<S>> Microkernel<S> for Expanding<'_, K> {
         let mut sums = [[s.splat(0.0); COLS]; ROWS];
         for number in 0..blocks {
             let (x, first) = (&x[number / 2], number % 2 * BLOCK);
-            for col in 0..COLS {
-                for (pair, &line) in readers[col].block(s, number).iter().enumerate() {
-                    for row in 0..ROWS {
-                        sums[row][col] = self.plain.add_line(s, sums[row][col], &x[row], first + pair, line);
+            unrolled::<COLS>(
+                #[inline(always)]
+                |col| {
+                    for (pair, &line) in readers[col].block(s, number).iter().enumerate() {
+                        for row in 0..ROWS {
+                            sums[row][col] = self.plain.add_line(s, sums[row][col], &x[row], first + pair, line);
+                        }
                     }
-                }
-            }
+                },
+            );
         }
         sums
+    }
+}
+
+/// `(0..COLS).for_each(body)`, written out. The compiler keeps a loop with a large body, and then its sums in memory.
+#[inline(always)]
+fn unrolled<const COLS: usize>(mut body: impl FnMut(usize)) {
+    body(0);
+    if COLS > 1 {
+        body(1);
+    }
+    if COLS > 2 {
+        body(2);
+        body(3);
     }
 }
