@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 use opsel_ops::{Context, Result, Tensor};
 
 const ROUNDS: usize = 5;
-/// A batch this long hides any wait.
+/// A shorter batch always grows, and a longer one only while that makes each call faster.
 const LONG_BATCH: f64 = 2e-3;
+/// A batch this long does not grow.
+const LONGEST_BATCH: f64 = 50e-3;
 const MOST_CALLS: usize = 1024;
 /// Bounds the outputs of a batch, which are kept to its end: a lazy device would not compute the ones that are dropped.
 const MOST_BYTES: u64 = 256 << 20;
@@ -64,13 +66,14 @@ pub(super) fn repeat(context: &Context, issues: &[Issue<'_>]) -> Result<Vec<Repe
 
 /// Batches of 1, 4, 16 and so on, until one is long enough.
 fn round(context: &Context, issue: Issue<'_>, sizes: &mut Vec<Vec<f64>>) -> Result<()> {
+    let mut before = f64::INFINITY;
     for index in 0.. {
         let calls = 1 << (2 * index);
         let (seconds, outputs) = batch(context, calls, issue)?;
         sizes.resize(sizes.len().max(index + 1), Vec::new());
         sizes[index].push(seconds);
         let next_bytes = 4 * calls as u64 * outputs.iter().map(Tensor::size_in_bytes).sum::<u64>();
-        if seconds * calls as f64 > LONG_BATCH || calls == MOST_CALLS || next_bytes > MOST_BYTES {
+        if hides_the_wait(calls, seconds, before) || calls == MOST_CALLS || next_bytes > MOST_BYTES {
             // The single call is taken again: it met the caches and the clock rate as the provider before left them.
             if calls > 1 {
                 drop(outputs);
@@ -79,8 +82,15 @@ fn round(context: &Context, issue: Issue<'_>, sizes: &mut Vec<Vec<f64>>) -> Resu
             }
             break;
         }
+        before = seconds;
     }
     Ok(())
+}
+
+/// Whether `calls` of `seconds` each are enough, where a quarter as many took `before` each.
+fn hides_the_wait(calls: usize, seconds: f64, before: f64) -> bool {
+    // A gain of under a fifth leaves the wait under a tenth of the time.
+    seconds * calls as f64 > if seconds > 0.8 * before { LONG_BATCH } else { LONGEST_BATCH }
 }
 
 pub(super) fn least(values: impl Iterator<Item = f64>) -> f64 {
@@ -91,4 +101,21 @@ pub(super) fn median(values: &[f64]) -> f64 {
     let mut values = values.to_vec();
     values.sort_unstable_by(f64::total_cmp);
     values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_batch_grows_until_the_wait_is_a_small_part_of_it() {
+        for (wait, call, enough) in [(0.0, 1e-3, 4), (5e-3, 1e-3, 64), (3e-3, 1e-4, 1024), (1e-3, 0.1, 1)] {
+            let (mut calls, mut before) = (1, f64::INFINITY);
+            while !hides_the_wait(calls, call + wait / calls as f64, before) {
+                (before, calls) = (call + wait / calls as f64, 4 * calls);
+            }
+            assert_eq!(calls, enough);
+            assert!(wait / (calls as f64) < call / 10.0);
+        }
+    }
 }
