@@ -117,7 +117,7 @@ impl PerplexityArgs {
         for (window, number) in windows.iter().map(Request::prompt).zip(1..) {
             let logprobs = engine.prompt_logprobs(window)?;
             scored.extend(window[1..].iter().zip(logprobs).map(|(&id, logprob)| Scored { id, logprob }));
-            if start.elapsed() > QUIET_FOR {
+            if start.elapsed() > QUIET_FOR && number < windows.len() {
                 tracing::info!("window {number} of {} is done", windows.len());
             }
         }
