@@ -83,7 +83,7 @@ pub(crate) struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     /// How many lines ahead of its reads it asks for the panel.
-    const PREFETCH: usize = 64;
+    const PREFETCH: usize = 32;
 
     #[inline(always)]
     pub(crate) fn new(panel: &'a [Line], blocks: usize, spilled: &'a [Line]) -> Self {

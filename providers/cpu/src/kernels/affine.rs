@@ -5,9 +5,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::matmul::{Microkernel, PREFETCH};
+use super::matmul::Microkernel;
+use super::tiling::Stream;
 use crate::panels::Float;
-use crate::simd::{Halves, LANES, Lanes, Line, Simd, Tile, prefetch};
+use crate::simd::{Halves, LANES, Lanes, Simd, Tile};
 
 /// Activations that share a step size. With 64, one outlier would coarsen too many of its neighbours.
 const RUN: usize = 32;
@@ -40,15 +41,16 @@ impl<const BITS: usize> Affine<BITS> {
     unsafe fn header<S: Simd, const COLS: usize>(
         self,
         s: S,
-        panels: &[&[Line]; COLS],
+        panels: &[Stream<'_>; COLS],
         at: usize,
         which: usize,
     ) -> [S::F; COLS] {
         let mut vectors = [s.splat(0.0); COLS];
         for (vector, panel) in vectors.iter_mut().zip(panels) {
+            let at = at + which * (self.scales.pair_lines() - 1);
             // SAFETY: the header is part of the group.
-            let line = unsafe { panel.get_unchecked(at + which * (self.scales.pair_lines() - 1)) };
-            prefetch(std::ptr::from_ref(line).wrapping_add(PREFETCH));
+            let line = unsafe { panel.lines.get_unchecked(at) };
+            panel.prefetch(at);
             let halves = &bytemuck::must_cast_ref::<_, [Halves; 2]>(line)[which];
             *vector = match self.scales {
                 Float::F32 => s.load(bytemuck::must_cast_ref(line)),
@@ -91,11 +93,11 @@ impl<S: Simd, const BITS: usize> Microkernel<S> for Affine<BITS> {
         self,
         s: S,
         x: &[[Rounded; ROWS]],
-        panels: [&[Line]; COLS],
+        panels: [Stream<'_>; COLS],
     ) -> [[S::F; COLS]; ROWS] {
         let (runs, header_lines) = (self.group_size / RUN, self.scales.pair_lines());
         for panel in panels {
-            assert_eq!(panel.len() * runs, x.len() * (header_lines + runs * Self::RUN_LINES));
+            assert_eq!(panel.lines.len() * runs, x.len() * (header_lines + runs * Self::RUN_LINES));
         }
         let mut sums = [[s.splat(0.0); COLS]; ROWS];
         let mut at = 0;
@@ -164,15 +166,15 @@ unsafe fn step<S: Simd, const BITS: usize, const ROWS: usize, const COLS: usize>
     dots: &mut [[S::Dot; COLS]; ROWS],
     x: &[Rounded; ROWS],
     word: usize,
-    panels: &[&[Line]; COLS],
+    panels: &[Stream<'_>; COLS],
     at: usize,
     second: bool,
 ) {
     for col in 0..COLS {
         // SAFETY: the caller's promise.
-        let line = unsafe { panels[col].get_unchecked(at) };
+        let line = unsafe { panels[col].lines.get_unchecked(at) };
         if !second || BITS == 8 {
-            prefetch(std::ptr::from_ref(line).wrapping_add(PREFETCH));
+            panels[col].prefetch(at);
         }
         let codes = if BITS == 4 { s.nibbles(line, second) } else { s.bytes(line) };
         for row in 0..ROWS {

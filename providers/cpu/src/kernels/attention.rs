@@ -411,9 +411,11 @@ fn weigh<S: Simd, const ROWS: usize, const COLS: usize>(
                 }
             }
         }
-        for (partial, sums) in partials.chunks_mut(len).zip(&sums) {
+        for row in 0..ROWS {
             for col in 0..COLS {
-                s.store(sums[col], &mut partial[columns[col]]);
+                if let Some(partial) = partials.get_mut(row * len + columns[col]) {
+                    s.store(sums[row][col], partial);
+                }
             }
         }
     }

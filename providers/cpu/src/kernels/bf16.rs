@@ -2,8 +2,9 @@
 
 use super::dense::{Bf16, Dense};
 use super::matmul::{Microkernel, prefetch_after};
+use super::tiling::Stream;
 use crate::compact::{BLOCK, Reader};
-use crate::simd::{Bf16Dot, LANES, Lanes, Line, Pairs, Simd, Tile, prefetch};
+use crate::simd::{Bf16Dot, LANES, Lanes, Line, Pairs, Simd, Tile};
 
 /// A kernel for plain bf16 panels, one line at a time.
 pub(super) trait ByLine<S: Simd>: Microkernel<S> {
@@ -21,15 +22,12 @@ impl<S: Simd> ByLine<S> for Dense<Bf16> {
 
 /// bf16 activations against bf16 weights, with an instruction that takes two inputs at once.
 #[derive(Clone, Copy)]
-pub(super) struct Paired<D> {
-    pub(super) dot: D,
-    pub(super) ahead: isize,
-}
+pub(super) struct Paired<D>(pub(super) D);
 
 impl<S: Simd, D: Bf16Dot<Floats = S>> ByLine<S> for Paired<D> {
     #[inline(always)]
     fn add_line(self, _: S, sum: S::F, x: &Pairs, pair: usize, line: S::F) -> S::F {
-        self.dot.dot(sum, line, x[pair])
+        self.0.dot(sum, line, x[pair])
     }
 }
 
@@ -45,18 +43,13 @@ impl<S: Simd, D: Bf16Dot<Floats = S>> Microkernel<S> for Paired<D> {
 
     #[inline(always)]
     fn enter(self, _: S, kernel: impl FnOnce()) {
-        self.dot.enter(kernel);
-    }
-
-    #[inline(always)]
-    fn prefetching(self, ahead: isize) -> Self {
-        Self { ahead, ..self }
+        self.0.enter(kernel);
     }
 
     #[inline(always)]
     fn pack(self, s: S, row: &[f32], out: &mut [Pairs], stride: usize) {
         for (run, values) in row.chunks(LANES).enumerate() {
-            out[run * stride] = self.dot.round(s.load_some(values, 0.0));
+            out[run * stride] = self.0.round(s.load_some(values, 0.0));
         }
     }
 
@@ -65,10 +58,10 @@ impl<S: Simd, D: Bf16Dot<Floats = S>> Microkernel<S> for Paired<D> {
         self,
         s: S,
         x: &[[Pairs; ROWS]],
-        panels: [&[Line]; COLS],
+        panels: [Stream<'_>; COLS],
     ) -> [[S::F; COLS]; ROWS] {
         for panel in panels {
-            assert_eq!(panel.len(), x.len() * LANES / 2);
+            assert_eq!(panel.lines.len(), x.len() * LANES / 2);
         }
         let mut sums = [[s.splat(0.0); COLS]; ROWS];
         let mut at = 0;
@@ -78,8 +71,8 @@ impl<S: Simd, D: Bf16Dot<Floats = S>> Microkernel<S> for Paired<D> {
                 let mut lines = [s.splat(0.0); COLS];
                 for col in 0..COLS {
                     // SAFETY: by the assertion, each panel has a line for every pair.
-                    let line = unsafe { panels[col].get_unchecked(at) };
-                    prefetch(std::ptr::from_ref(line).wrapping_offset(self.ahead));
+                    let line = unsafe { panels[col].lines.get_unchecked(at) };
+                    panels[col].prefetch(at);
                     lines[col] = s.load_words(line);
                 }
                 for row in 0..ROWS {
@@ -133,12 +126,12 @@ impl<S: Simd, K: ByLine<S>> Microkernel<S> for Expanding<'_, K> {
         self,
         s: S,
         x: &[[K::Packed; ROWS]],
-        panels: [&[Line]; COLS],
+        panels: [Stream<'_>; COLS],
     ) -> [[S::F; COLS]; ROWS] {
         let blocks = 2 * x.len();
-        let mut readers = [Reader::new(panels[0], blocks, self.spilled); COLS];
+        let mut readers = [Reader::new(panels[0].lines, blocks, self.spilled); COLS];
         for col in 1..COLS {
-            readers[col] = Reader::new(panels[col], blocks, self.spilled);
+            readers[col] = Reader::new(panels[col].lines, blocks, self.spilled);
         }
         let mut sums = [[s.splat(0.0); COLS]; ROWS];
         for number in 0..blocks {

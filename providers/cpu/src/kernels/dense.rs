@@ -1,8 +1,9 @@
 //! f32 activations against f32, f16 or bf16 weights, widened in registers.
 
-use super::matmul::{Microkernel, PREFETCH, prefetch_after};
+use super::matmul::{Microkernel, prefetch_after};
+use super::tiling::Stream;
 use crate::panels::Float;
-use crate::simd::{Halves, LANES, Lanes, Line, Simd, Tile, prefetch};
+use crate::simd::{Halves, LANES, Lanes, Simd, Tile};
 
 pub(super) trait Element: Copy + Sync {
     const FLOAT: Float;
@@ -26,16 +27,7 @@ impl Element for Bf16 {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Dense<E> {
-    _element: E,
-    ahead: isize,
-}
-
-impl<E> Dense<E> {
-    pub(super) fn new(element: E) -> Self {
-        Self { _element: element, ahead: PREFETCH as isize }
-    }
-}
+pub(super) struct Dense<E>(pub(super) E);
 
 impl<S: Simd, E: Element> Microkernel<S> for Dense<E> {
     type Packed = Lanes;
@@ -45,11 +37,6 @@ impl<S: Simd, E: Element> Microkernel<S> for Dense<E> {
     #[inline(always)]
     fn shape(rows: usize, tile: impl Tile) {
         S::float_tile(rows, tile);
-    }
-
-    #[inline(always)]
-    fn prefetching(self, ahead: isize) -> Self {
-        Self { ahead, ..self }
     }
 
     #[inline(always)]
@@ -64,11 +51,11 @@ impl<S: Simd, E: Element> Microkernel<S> for Dense<E> {
         self,
         s: S,
         x: &[[Lanes; ROWS]],
-        panels: [&[Line]; COLS],
+        panels: [Stream<'_>; COLS],
     ) -> [[S::F; COLS]; ROWS] {
         let pair_lines = E::FLOAT.pair_lines();
         for panel in panels {
-            assert_eq!(panel.len(), x.len() * LANES / 2 * pair_lines);
+            assert_eq!(panel.lines.len(), x.len() * LANES / 2 * pair_lines);
         }
         let mut sums = [[s.splat(0.0); COLS]; ROWS];
         let mut at = 0;
@@ -94,15 +81,15 @@ impl<E: Element> Dense<E> {
         sums: &mut [[S::F; COLS]; ROWS],
         x: &[Lanes; ROWS],
         input: usize,
-        panels: &[&[Line]; COLS],
+        panels: &[Stream<'_>; COLS],
         at: usize,
     ) {
         let (mut weights, second) = ([s.splat(0.0); COLS], input % 2 == 1);
         for col in 0..COLS {
             // SAFETY: `multiply` checked that each panel has the lines for all of its inputs.
-            let line = unsafe { panels[col].get_unchecked(at) };
+            let line = unsafe { panels[col].lines.get_unchecked(at) };
             if !second || E::FLOAT == Float::F32 {
-                prefetch(std::ptr::from_ref(line).wrapping_offset(self.ahead));
+                panels[col].prefetch(at);
             }
             weights[col] = match E::FLOAT {
                 Float::F32 => s.load(bytemuck::must_cast_ref(line)),

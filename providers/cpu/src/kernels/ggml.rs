@@ -6,9 +6,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::matmul::{Microkernel, PREFETCH};
+use super::matmul::Microkernel;
+use super::tiling::Stream;
 use crate::ggml_panels::{Header, RUN};
-use crate::simd::{Halves, LANES, Line, Simd, Tile, prefetch};
+use crate::simd::{Halves, LANES, Line, Simd, Tile};
 
 /// A run of activations, each `step` times a signed byte.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -79,15 +80,15 @@ impl<const BITS: usize, const FACTORS: bool> Ggml<BITS, FACTORS> {
         s: S,
         dots: &mut [[S::Dot; COLS]; ROWS],
         x: &[Rounded; ROWS],
-        panels: &[&[Line]; COLS],
+        panels: &[Stream<'_>; COLS],
         at: usize,
         word: usize,
     ) {
         for col in 0..COLS {
             // SAFETY: a run has `BITS` lines.
-            let line = |index: usize| unsafe { panels[col].get_unchecked(at + index) };
+            let line = |index: usize| unsafe { panels[col].lines.get_unchecked(at + index) };
             if word < BITS {
-                prefetch(std::ptr::from_ref(line(word)).wrapping_add(PREFETCH));
+                panels[col].prefetch(at + word);
             }
             let codes = match BITS {
                 4 => s.nibbles(line(word / 2), word % 2 == 1),
@@ -134,11 +135,11 @@ impl<S: Simd, const BITS: usize, const FACTORS: bool> Microkernel<S> for Ggml<BI
         self,
         s: S,
         x: &[[Rounded; ROWS]],
-        panels: [&[Line]; COLS],
+        panels: [Stream<'_>; COLS],
     ) -> [[S::F; COLS]; ROWS] {
         let form = self.header();
         for panel in panels {
-            assert_eq!(panel.len(), form.panel_lines(BITS, x.len()));
+            assert_eq!(panel.lines.len(), form.panel_lines(BITS, x.len()));
         }
         let mut sums = [[s.splat(0.0); COLS]; ROWS];
         let mut at = 0;
@@ -147,7 +148,7 @@ impl<S: Simd, const BITS: usize, const FACTORS: bool> Microkernel<S> for Ggml<BI
             at += form.lines();
             for (run, x) in group.iter().enumerate() {
                 for panel in panels {
-                    prefetch(panel.as_ptr().wrapping_add(header + run * form.lines() / 8 + PREFETCH));
+                    panel.prefetch(header + run * form.lines() / 8);
                 }
                 // A macro, since the compiler unrolls no loop of this size, and the shifts should be constants.
                 macro_rules! add_part {
@@ -156,7 +157,7 @@ impl<S: Simd, const BITS: usize, const FACTORS: bool> Microkernel<S> for Ggml<BI
                         // SAFETY: by the assertion, the panels have the lines of each run.
                         $(unsafe { Self::step(s, &mut dots, x, &panels, at, $word) };)*
                         for col in 0..COLS {
-                            let header = panels[col].as_ptr().wrapping_add(header);
+                            let header = panels[col].lines.as_ptr().wrapping_add(header);
                             // SAFETY: by the assertion, the panels have a header for each group.
                             let (scale, bias) = unsafe { self.scale_and_bias(s, header, run, $part) };
                             for row in 0..ROWS {

@@ -10,7 +10,7 @@ use super::bf16::{ByLine, EXPANDING_ROWS, Expanding, Paired};
 use super::dense::{Bf16, Dense, F16, F32};
 use super::ggml::Ggml;
 use super::rowwise;
-use super::tiling::{self, Kernel, Operand, Product};
+use super::tiling::{self, Kernel, Operand, Product, Stream};
 use crate::ggml_panels::Header;
 use crate::matrix::{Matrix, View};
 use crate::panels::{Float, Format};
@@ -18,16 +18,14 @@ use crate::pool::Disjoint;
 use crate::simd::{Bf16Dot, LANES, Line, Simd, Tile, prefetch};
 use crate::{Cpu, compact};
 
-/// How many lines ahead of its reads a kernel asks for a panel.
-pub(super) const PREFETCH: usize = 64;
-
 /// Asks for the activations some way past this run of a tall tile. A long prompt's do not stay in cache between strips,
 /// and the hardware's prefetcher stops at each page.
 #[inline(always)]
 pub(super) fn prefetch_after<T, const ROWS: usize>(run: &[T; ROWS]) {
+    const AHEAD: usize = 64;
     if ROWS > 4 {
         for line in 0..size_of_val(run).div_ceil(size_of::<Line>()) {
-            prefetch(run.as_ptr().cast::<Line>().wrapping_add(PREFETCH + line));
+            prefetch(run.as_ptr().cast::<Line>().wrapping_add(AHEAD + line));
         }
     }
 }
@@ -50,12 +48,6 @@ pub(super) trait Microkernel<S: Simd>: Copy + Sync {
         s.enter(kernel);
     }
 
-    /// The same kernel, but asking for the memory that lies `ahead` lines from each read, if it can be told.
-    #[inline(always)]
-    fn prefetching(self, _ahead: isize) -> Self {
-        self
-    }
-
     /// Packs `row` into every `stride`th item of `out`.
     fn pack(self, s: S, row: &[f32], out: &mut [Self::Packed], stride: usize);
 
@@ -64,7 +56,7 @@ pub(super) trait Microkernel<S: Simd>: Copy + Sync {
         self,
         s: S,
         x: &[[Self::Packed; ROWS]],
-        panels: [&[Line]; COLS],
+        panels: [Stream<'_>; COLS],
     ) -> [[S::F; COLS]; ROWS];
 }
 
@@ -109,14 +101,14 @@ fn operand<'a, S: Simd>(s: S, cpu: &Cpu, x: &[f32], weight: &'a Matrix, out: &'a
     let (rows, view, floats) = (x.len() / weight.panels.shape.cols(), weight.view(cpu.pool()), s.floats());
     let mut reads_compact = false;
     let kernel = match weight.panels.format {
-        Format::Dense(Float::F32) => boxed(floats, Dense::new(F32)),
-        Format::Dense(Float::F16) => boxed(floats, Dense::new(F16)),
+        Format::Dense(Float::F32) => boxed(floats, Dense(F32)),
+        Format::Dense(Float::F16) => boxed(floats, Dense(F16)),
         Format::Dense(Float::Bf16) => {
             let spilled = spilled_for(&view, rows);
             reads_compact = spilled.is_some();
             match s.bf16().filter(|_| cpu.rounds_to_bf16()) {
-                Some(dot) => for_bf16(dot.floats(), Paired { dot, ahead: PREFETCH as isize }, spilled),
-                None => for_bf16(floats, Dense::new(Bf16), spilled),
+                Some(dot) => for_bf16(dot.floats(), Paired(dot), spilled),
+                None => for_bf16(floats, Dense(Bf16), spilled),
             }
         }
         Format::Affine { bits: 4, group_size, scales } => boxed(s, Affine::<4> { group_size, scales }),
@@ -191,7 +183,7 @@ impl<S: Simd, K: Microkernel<S>> Kernel for InTier<S, K> {
     }
 
     fn multiply(&self, product: &Product<'_>) {
-        K::shape(product.rows.len(), Shaped { s: self.s, kernel: self.kernel.prefetching(product.ahead), product });
+        K::shape(product.rows.len(), Shaped { s: self.s, kernel: self.kernel, product });
     }
 }
 
@@ -214,17 +206,22 @@ struct Shaped<'a, S, K> {
 impl<S: Simd, K: Microkernel<S>> Tile for Shaped<'_, S, K> {
     #[inline(always)]
     fn run<const ROWS: usize, const COLS: usize>(self) {
-        let Self { s, kernel, product: &Product { x, ref rows, panels, outputs, out, .. } } = self;
-        let x = bytemuck::cast_slice::<_, K::Packed>(x).as_chunks::<ROWS>().0;
+        let Self { s, kernel, product } = self;
+        let x = bytemuck::cast_slice::<_, K::Packed>(product.x).as_chunks::<ROWS>().0;
         kernel.enter(
             s,
             #[inline(always)]
             move || {
+                let &Product { ref rows, panels, outputs, out, .. } = product;
                 for panels in panels.chunks(COLS) {
                     // Spare columns multiply the first panel again, and their results are dropped.
                     let mut lines = [panels[0].1; COLS];
                     for (lines, panel) in lines.iter_mut().zip(panels) {
                         *lines = panel.1;
+                    }
+                    // A tall tile's stores would all miss the cache, and hold up the next tile.
+                    for (number, _) in panels.iter().filter(|_| ROWS > 4) {
+                        rows.clone().for_each(|row| prefetch(out.address(row * outputs + number * LANES)));
                     }
                     let sums = kernel.multiply(s, x, lines);
                     for (col, (number, _)) in panels.iter().enumerate().take(COLS) {

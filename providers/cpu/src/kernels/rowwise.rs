@@ -97,8 +97,12 @@ pub(super) fn gate<S: Simd>(s: S, gate: S::F, up: S::F) -> S::F {
 #[inline(always)]
 fn inverse_rms<S: Simd>(s: S, x: &[f32], epsilon: f32) -> S::F {
     let mut squares = s.splat(0.0);
-    for x in x.chunks(LANES) {
-        let x = s.load_some(x, 0.0);
+    let (whole, rest) = x.as_chunks();
+    for x in whole {
+        squares = s.mul_add(s.load(x), s.load(x), squares);
+    }
+    if !rest.is_empty() {
+        let x = s.load_some(rest, 0.0);
         squares = s.mul_add(x, x, squares);
     }
     s.splat(1.0 / (s.reduce_sum(squares) / x.len() as f32 + epsilon).sqrt())

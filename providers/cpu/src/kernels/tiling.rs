@@ -7,12 +7,14 @@ use std::ops::Range;
 
 use opsel_ops::Result;
 
-use super::matmul::PREFETCH;
 use crate::Cpu;
 use crate::matrix::View;
 use crate::pool::Disjoint;
 use crate::scratch::with_scratch;
-use crate::simd::Line;
+use crate::simd::{Line, prefetch};
+
+/// How many lines ahead of its reads a kernel asks for a panel. One row reads a whole strip at once, and goes half as far.
+const PREFETCH: usize = 64;
 
 /// The most panels in a task.
 const STRIP: usize = 4;
@@ -44,16 +46,33 @@ pub(super) trait Kernel: Sync {
     fn multiply(&self, product: &Product<'_>);
 }
 
+/// The lines of a panel, and where to prefetch as many while they are read.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Stream<'a> {
+    pub(super) lines: &'a [Line],
+    later: *const Line,
+}
+
+impl<'a> Stream<'a> {
+    #[inline(always)]
+    fn new(lines: &'a [Line], ahead: usize) -> Self {
+        Self { lines, later: lines.as_ptr().wrapping_add(ahead) }
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch(self, at: usize) {
+        prefetch(self.later.wrapping_add(at));
+    }
+}
+
 /// A panel's number and its lines.
-type Panel<'a> = (usize, &'a [Line]);
+type Panel<'a> = (usize, Stream<'a>);
 
 /// One tile of rows against one strip. No two products share an output.
 pub(super) struct Product<'a> {
     pub(super) x: &'a [u32],
     pub(super) rows: Range<usize>,
     pub(super) panels: &'a [Panel<'a>],
-    /// From a line of the panels to one that will soon be needed.
-    pub(super) ahead: isize,
     pub(super) outputs: usize,
     pub(super) out: &'a Disjoint<'a, f32>,
 }
@@ -180,35 +199,42 @@ impl<'a> Operand<'a> {
 
     fn run(&self, packed: &[u32], tiles: Range<usize>, numbers: StepBy<Range<usize>>) {
         let (layout, count) = (self.view.panels(), numbers.len());
-        let multiply = |panels: [Panel<'_>; STRIP], ahead_of_last: isize| {
-            for tile in tiles.clone() {
-                self.kernel.multiply(&Product {
-                    x: &packed[self.packed..][self.tiles.words(tile)],
-                    rows: self.tiles.rows(tile..tile + 1),
-                    panels: &panels[..count],
-                    ahead: if tile + 1 == tiles.end { ahead_of_last } else { PREFETCH as isize },
-                    outputs: layout.shape.rows(),
-                    out: &self.out,
-                });
-            }
+        let multiply = |tile: usize, panels: &[Panel<'_>; STRIP]| {
+            self.kernel.multiply(&Product {
+                x: &packed[self.packed..][self.tiles.words(tile)],
+                rows: self.tiles.rows(tile..tile + 1),
+                panels: &panels[..count],
+                outputs: layout.shape.rows(),
+                out: &self.out,
+            });
         };
         if let Some(stored) = self.view.stored.filter(|_| !self.unpacks()) {
-            return multiply(strip(numbers.map(|number| (number, stored.panel(number)))), PREFETCH as isize);
+            let ahead = if self.tiles.rows == 1 { PREFETCH / 2 } else { PREFETCH };
+            let panels = strip(numbers.map(|number| (number, Stream::new(stored.panel(number), ahead))));
+            return tiles.for_each(|tile| multiply(tile, &panels));
         }
         with_scratch(count * layout.panel_lines, |scratch: &mut [Line]| {
-            let (start, mut ahead) = (scratch.as_ptr().addr(), PREFETCH as isize);
-            for (number, out) in numbers.clone().zip(scratch.chunks_mut(layout.panel_lines)) {
+            let mut next_strip = [None; STRIP];
+            for ((number, out), next) in
+                numbers.clone().zip(scratch.chunks_mut(layout.panel_lines)).zip(&mut next_strip)
+            {
                 match self.view.stored.and_then(|stored| Some((stored.panel(number), stored.spilled?))) {
                     None => layout.pack(number, out),
                     Some((panel, spilled)) => {
                         self.kernel.expand(panel, spilled, out);
-                        // The last tile asks for the next strip, so that memory is read while arithmetic goes on.
-                        let next = panel.as_ptr_range().end.addr();
-                        ahead = next.wrapping_sub(start).cast_signed() / size_of::<Line>() as isize;
+                        *next = Some(Stream::new(panel, count * panel.len()).later);
                     }
                 }
             }
-            multiply(strip(numbers.zip(scratch.chunks(layout.panel_lines))), ahead);
+            let unpacked = strip(numbers.zip(scratch.chunks(layout.panel_lines).map(|it| Stream::new(it, PREFETCH))));
+            for tile in tiles.clone() {
+                // The tiles share the asking for the next strip, so that memory is read evenly while arithmetic goes on.
+                let mut panels = unpacked;
+                for index in (0..count).filter(|index| tile == tiles.start + index * tiles.len() / count) {
+                    panels[index].1.later = next_strip[index].unwrap_or(panels[index].1.later);
+                }
+                multiply(tile, &panels);
+            }
         });
     }
 }
