@@ -149,7 +149,8 @@ fn devices_lists_the_ops_of_a_model_that_have_no_provider() {
 
 #[test]
 fn the_gate_warns_of_mistakes_that_a_checkpoint_cannot_show() {
-    let sound = opsel("gate fixtures/tiny-qwen2 --goldens goldens/tiny-qwen2 --json").exits(0);
+    let sound =
+        opsel("gate fixtures/tiny-qwen2 --goldens goldens/tiny-qwen2 --device-opt activations=f32 --json").exits(0);
     assert_eq!((&sound.json()["warnings"], sound.stderr.as_str()), (&json!([]), ""));
 
     let folder = copy_of("tiny-qwen2");

@@ -58,3 +58,11 @@ fn fusion_saves_two_calls_in_five_and_changes_no_count_and_no_result() {
         assert!(calls <= 0.6 * calls_of_parts, "{calls} calls, against {calls_of_parts}");
     }
 }
+
+#[test]
+fn a_run_mentions_bf16_activations_once_where_the_cpu_could_use_them() {
+    let run = |flags: &str| opsel(&format!("{RUN} 1,2,3 {flags}")).exits(0).stderr;
+    let could = !run("--device-opt activations=bf16").contains("this CPU has no bf16 instructions");
+    let mentions = |flags| run(flags).matches("--device-opt activations=bf16").count();
+    assert_eq!([mentions(""), mentions("--device-opt activations=f32")], [usize::from(could), 0]);
+}
