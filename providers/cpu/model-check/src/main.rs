@@ -1,6 +1,7 @@
 //! Runs the pool's own source under loom, which tries each order of threads and each stale read that the memory model
 //! allows. A data race, a lost task or a deadlock is a panic.
 
+#[expect(dead_code, reason = "only kernels prefetch")]
 #[path = "../../src/pool.rs"]
 mod pool;
 mod threads;

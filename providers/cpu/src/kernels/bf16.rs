@@ -154,6 +154,7 @@ impl<S: Simd, K: ByLine<S>> Microkernel<S> for Expanding<'_, K> {
 /// `(0..COLS).for_each(body)`, written out. The compiler keeps a loop with a large body, and then its sums in memory.
 #[inline(always)]
 fn unrolled<const COLS: usize>(mut body: impl FnMut(usize)) {
+    const { assert!(matches!(COLS, 1 | 2 | 4)) };
     body(0);
     if COLS > 1 {
         body(1);

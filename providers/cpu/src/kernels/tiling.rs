@@ -222,7 +222,7 @@ impl<'a> Operand<'a> {
                     None => layout.pack(number, out),
                     Some((panel, spilled)) => {
                         self.kernel.expand(panel, spilled, out);
-                        *next = Some(Stream::new(panel, count * panel.len()).later);
+                        *next = Some(panel.as_ptr().wrapping_add(count * panel.len()));
                     }
                 }
             }
