@@ -412,10 +412,10 @@ fn weigh<S: Simd, const ROWS: usize, const COLS: usize>(
             }
         }
         // Constant bounds keep the sums in registers. Spare rows have no partial.
-        for row in 0..ROWS {
+        for (row, sums) in sums.iter().enumerate() {
             for col in 0..COLS {
                 if let Some(partial) = partials.get_mut(row * len + columns[col]) {
-                    s.store(sums[row][col], partial);
+                    s.store(sums[col], partial);
                 }
             }
         }
