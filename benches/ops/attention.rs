@@ -20,7 +20,7 @@ fn filled_caches(context: &Context, count: usize, tokens: usize, heads: usize, d
     let (site, step) = (context.site::<ReshapeAndCache>("bench")?, step(context, 0..tokens)?);
     let rows = inputs::activations(context, tokens, heads * dim)?;
     let fill = |_| {
-        let cache = context.kv_cache(tokens.div_ceil(context.kv_block_size()), heads, dim, 0)?;
+        let cache = context.kv_cache(context.kv_dtype(), tokens.div_ceil(context.kv_block_size()), heads, dim, 0)?;
         site.call(ReshapeAndCacheArgs::new(&rows, &rows, &cache, &step))?;
         Ok(cache)
     };

@@ -80,7 +80,7 @@ pub fn bench(criterion: &mut Criterion) -> Result<()> {
     let x = inputs::activations(&context, 1, 64)?;
     let weight = HostWeight::Dense(inputs::floats(Shape::new(64, 64), DType::BF16)?);
     let weight = context.weight(weight, WeightRole::Matmul)?;
-    let cache = context.kv_cache(1, 1, 64, 0)?;
+    let cache = context.kv_cache(context.kv_dtype(), 1, 1, 64, 0)?;
     let sequence = Sequence::new(vec![0], 0).with_block_tables(vec![BlockTable::new(0, vec![0])]);
     let step = Step::new(vec![sequence], context.kv_block_size())?;
     time::<Add>(criterion, &context, "Add", AddArgs::new(&x, &x))?;

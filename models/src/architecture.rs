@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use opsel_ops::{Context, DType, Error, KvCache, Result, Step, Tensor};
+use opsel_ops::{Context, DType, Error, KvCache, Result, Shape, Step, Tensor};
 
 use crate::{Config, Loader, OpCounts};
 
@@ -82,6 +82,8 @@ pub struct ModelSpec {
     pub max_positions: usize,
     /// One entry for each attention layer.
     pub kv_layers: Vec<KvSpec>,
+    /// The shape of each state that it keeps for a sequence.
+    pub state_layers: Vec<Shape>,
     /// How often it calls each op.
     pub op_counts: OpCounts,
 }
@@ -89,7 +91,12 @@ pub struct ModelSpec {
 impl ModelSpec {
     /// A spec of these parts.
     pub fn new(vocab_size: usize, max_positions: usize, kv_layers: Vec<KvSpec>, op_counts: OpCounts) -> Self {
-        Self { vocab_size, max_positions, kv_layers, op_counts }
+        Self { vocab_size, max_positions, kv_layers, state_layers: Vec::new(), op_counts }
+    }
+
+    /// Declares the fixed-size `f32` states of its recurrent layers, which [`Loader::state`] gives by their index.
+    pub fn with_state_layers(self, state_layers: Vec<Shape>) -> Self {
+        Self { state_layers, ..self }
     }
 
     pub(crate) fn check(&self, name: &str) -> Result<()> {
@@ -99,6 +106,9 @@ impl ModelSpec {
         }
         if self.vocab_size == 0 || self.max_positions == 0 || self.kv_layers.iter().any(is_empty) {
             return Err(Error::input(format!("{name} declares a vocabulary, length, KV shape or window of 0")));
+        }
+        if self.state_layers.iter().any(|shape| shape.rows() == 0 || shape.cols() == 0) {
+            return Err(Error::input(format!("{name} declares a state with no elements")));
         }
         Ok(())
     }

@@ -37,7 +37,9 @@ pub use architecture::{Architecture, KvSpec, Model, ModelSpec, architectures};
 pub use checkpoint::Checkpoint;
 pub use engine::{Batch, Completion, Engine, EngineOptions, FinishReason, Request, Sampling, Token, Usage};
 pub use files::Config;
-pub use layers::{Attention, Linear, Norm, Rope, RopeConfig, RopePath, Rotary, TokenEmbedding};
+pub use layers::{
+    Attention, CausalConvolution, LayerState, Linear, Norm, Rope, RopeConfig, RopePath, Rotary, TokenEmbedding,
+};
 pub use loader::Loader;
 pub use op_counts::{OpCount, OpCounts};
 pub use stored::Stored;

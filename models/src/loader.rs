@@ -5,7 +5,10 @@ use std::collections::BTreeSet;
 
 use opsel_ops::{Context, Error, HostTensor, HostWeight, Op, Result, Shape, Site, Weight, WeightRole};
 
-use crate::{Attention, Checkpoint, Linear, Norm, Rope, RopeConfig, RopePath, Stored, TokenEmbedding};
+use crate::{
+    Attention, CausalConvolution, Checkpoint, LayerState, Linear, Norm, Rope, RopeConfig, RopePath, Stored,
+    TokenEmbedding,
+};
 
 /// Puts a checkpoint's weights on a device, checking each shape.
 ///
@@ -20,6 +23,7 @@ pub struct Loader<'a> {
     dry: bool,
     read: RefCell<BTreeSet<String>>,
     ropes: RefCell<Vec<Rope>>,
+    states: Vec<LayerState>,
 }
 
 impl<'a> Loader<'a> {
@@ -37,6 +41,7 @@ impl<'a> Loader<'a> {
             dry: false,
             read: RefCell::default(),
             ropes: RefCell::default(),
+            states: checkpoint.spec().state_layers.iter().map(|_| LayerState::default()).collect(),
         }
     }
 
@@ -165,11 +170,32 @@ impl<'a> Loader<'a> {
         Ok(Attention::new(self.site(format!("{prefix}.kv_write"))?, self.site(format!("{prefix}.attention"))?, spec))
     }
 
+    /// The state that the spec declares at this index.
+    pub fn state(&self, index: usize) -> Result<LayerState> {
+        self.states.get(index).cloned().ok_or_else(|| Error::input(format!("the model declares no state {index}")))
+    }
+
+    /// A causal convolution from a `weight` of `[channels, width]`, with or without a SiLU after it. The spec declares
+    /// its state, of `[width - 1, channels]`, at the index `state`.
+    pub fn causal_conv(&self, site: &str, weight: &Stored, silu: bool, state: usize) -> Result<CausalConvolution> {
+        let (channels, width) = (weight.shape().rows(), weight.shape().cols());
+        let needed = Shape::new(width - 1, channels);
+        if self.checkpoint.spec().state_layers.get(state) != Some(&needed) {
+            return Err(Error::input(format!("{site}: the model must declare its state {state} as {needed}")));
+        }
+        let by_channel = weight.host.floats();
+        let by_tap = (0..width).flat_map(|tap| by_channel.iter().skip(tap).step_by(width)).copied().collect();
+        let taps = HostWeight::Dense(HostTensor::from_f32(Shape::new(1, width * channels), by_tap)?);
+        let weight = self.context.weight(taps, WeightRole::Vector)?;
+        Ok(CausalConvolution { site: self.site(site)?, weight, silu, state: self.state(state)? })
+    }
+
     pub(crate) fn into_read(self) -> BTreeSet<String> {
         self.read.into_inner()
     }
 
-    pub(crate) fn into_ropes(self) -> Vec<Rope> {
-        self.ropes.into_inner()
+    /// What the engine has yet to size for its capacity.
+    pub(crate) fn into_unsized(self) -> (Vec<Rope>, Vec<LayerState>) {
+        (self.ropes.into_inner(), self.states)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use opsel_ops::{Op, RopeCosSinCache, registry};
+use opsel_ops::{Op, registry};
 
 use crate::{RopePath, Usage};
 
@@ -28,14 +28,19 @@ impl OpCount {
 /// A model's declared calls, worked out from its config and never from a run. The default is no calls.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct OpCounts {
-    alternatives: Vec<BTreeMap<&'static str, OpCount>>,
-    /// The one that an engine was asked for.
+    alternatives: Vec<Alternative>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct Alternative {
+    /// The RoPE path that it belongs to, unless it holds on both.
     path: Option<RopePath>,
+    counts: BTreeMap<&'static str, OpCount>,
 }
 
 impl Default for OpCounts {
     fn default() -> Self {
-        Self { alternatives: vec![BTreeMap::new()], path: None }
+        Self { alternatives: vec![Alternative::default()] }
     }
 }
 
@@ -57,10 +62,11 @@ impl OpCounts {
 
     /// These calls and those of `other`.
     pub fn and(self, other: Self) -> Self {
-        let extended = |theirs: BTreeMap<_, _>| {
-            theirs.into_iter().fold(self.clone(), |sum, (op, count)| sum.plus(op, count)).alternatives
+        let extended = |theirs: Alternative| {
+            let own = theirs.path.into_iter().fold(self.clone(), Self::only_on);
+            theirs.counts.into_iter().fold(own, |sum, (op, count)| sum.plus(op, count)).alternatives
         };
-        Self { alternatives: other.alternatives.into_iter().flat_map(extended).collect(), path: self.path }
+        Self { alternatives: other.alternatives.into_iter().flat_map(extended).collect() }
     }
 
     /// Either these calls or those of `other`.
@@ -70,28 +76,20 @@ impl OpCounts {
     }
 
     /// Each whole way in which the model may run, by op name. There is at least one, and a run must match one exactly.
-    pub fn alternatives(&self) -> &[BTreeMap<&'static str, OpCount>] {
-        &self.alternatives
+    pub fn alternatives(&self) -> impl Iterator<Item = &BTreeMap<&'static str, OpCount>> {
+        self.alternatives.iter().map(|alternative| &alternative.counts)
     }
 
-    pub(crate) fn on_path(self, path: RopePath) -> Self {
-        Self { path: Some(path), ..self }
-    }
-
-    /// The alternatives on the RoPE path that was asked for: those that build the most tables, or the fewest.
-    #[doc(hidden)]
-    pub fn allowed(&self) -> Vec<&BTreeMap<&'static str, OpCount>> {
-        let tables = |counts: &BTreeMap<_, OpCount>| {
-            counts.get(registry::name_of::<RopeCosSinCache>()).map_or(0, |count| count.at_set_up)
-        };
-        let all = self.alternatives.iter().map(tables);
-        let wanted = self.path.and_then(|path| if path == RopePath::Cache { all.max() } else { all.min() });
-        self.alternatives.iter().filter(|counts| wanted.is_none_or(|wanted| tables(counts) == wanted)).collect()
+    /// Drops the alternatives of the other RoPE path, and ties the rest to this one.
+    pub fn only_on(mut self, path: RopePath) -> Self {
+        self.alternatives.retain(|alternative| alternative.path.is_none_or(|own| own == path));
+        self.alternatives.iter_mut().for_each(|alternative| alternative.path = Some(path));
+        self
     }
 
     fn plus(mut self, op: &'static str, count: OpCount) -> Self {
         for alternative in self.alternatives.iter_mut().filter(|_| count != OpCount::default()) {
-            let sum = alternative.entry(op).or_default();
+            let sum = alternative.counts.entry(op).or_default();
             sum.per_pass += count.per_pass;
             sum.per_logits_pass += count.per_logits_pass;
             sum.at_set_up += count.at_set_up;
@@ -102,7 +100,7 @@ impl OpCounts {
 
 #[cfg(test)]
 mod tests {
-    use opsel_ops::{RopeFromCache, RopeNeox};
+    use opsel_ops::{RopeCosSinCache, RopeFromCache, RopeNeox};
 
     use super::*;
 
@@ -110,8 +108,11 @@ mod tests {
     fn only_the_rope_path_that_was_asked_for_is_left() {
         let cached = OpCounts::default().at_set_up::<RopeCosSinCache>(1).per_pass::<RopeFromCache>(4);
         let direct = OpCounts::default().per_pass::<RopeNeox>(4);
-        for (path, wanted) in [(RopePath::Cache, &cached), (RopePath::Direct, &direct)] {
-            assert_eq!(cached.clone().or(direct.clone()).on_path(path).allowed(), wanted.allowed());
+        let either = cached.clone().only_on(RopePath::Cache).or(direct.clone().only_on(RopePath::Direct));
+        let of_two_ropes = either.clone().and(either);
+        assert_eq!(of_two_ropes.alternatives().count(), 2);
+        for (path, wanted) in [(RopePath::Cache, cached), (RopePath::Direct, direct)] {
+            assert!(of_two_ropes.clone().only_on(path).alternatives().eq(wanted.clone().and(wanted).alternatives()));
         }
     }
 }

@@ -22,7 +22,7 @@ use crate::{
 pub(crate) type ContextId = u64;
 
 /// A number that nothing else in this process has.
-fn unique_id() -> u64 {
+pub(crate) fn unique_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
@@ -74,7 +74,7 @@ pub(crate) struct State {
     entry: &'static DeviceEntry,
     device: Box<dyn AnyDevice>,
     traits: DeviceTraits,
-    pub(crate) strict: bool,
+    pub(crate) options: ContextOptions,
     /// In the selector's order, each with the reason why it is unavailable.
     pub(crate) providers: Vec<(&'static ProviderEntry, Option<String>)>,
     pub(crate) sites: RefCell<BTreeMap<(&'static str, String), Rc<SiteCounts>>>,
@@ -138,7 +138,7 @@ impl Context {
             precision: Cell::new(traits.precision),
             device,
             traits,
-            strict: options.strict,
+            options: options.clone(),
             providers,
             sites: RefCell::default(),
             warned: RefCell::default(),
@@ -221,18 +221,6 @@ impl Context {
         Site::new(self, name.into())
     }
 
-    /// Runs `work` so that the sites which it interns fuse nothing.
-    #[doc(hidden)]
-    pub fn without_fusion<T>(&self, work: impl FnOnce() -> T) -> T {
-        scoped(&self.0.fuses, false, work)
-    }
-
-    /// Runs `work` with every step eager.
-    #[doc(hidden)]
-    pub fn without_replay<T>(&self, work: impl FnOnce() -> T) -> T {
-        scoped(&self.0.replays, false, work)
-    }
-
     /// Has the device prepare a weight for its role.
     pub fn weight(&self, host: HostWeight, role: WeightRole) -> Result<Weight> {
         let weight = self.waiting(|| self.prepared(host, role))?;
@@ -261,13 +249,9 @@ impl Context {
         Ok(Weight { owner: self.id(), host, shape, role, precision, storage })
     }
 
-    /// Makes one layer's cache, of `blocks` blocks of the device's size, addressed by a step's KV `group`.
-    pub fn kv_cache(&self, blocks: usize, kv_heads: usize, head_dim: usize, group: usize) -> Result<KvCache> {
-        self.kv_cache_of(self.kv_dtype(), blocks, kv_heads, head_dim, group)
-    }
-
-    /// Like [`Context::kv_cache`], in the type [`Context::kv_dtype`] or [`Context::widest_kv_dtype`].
-    pub fn kv_cache_of(
+    /// Makes one layer's cache, of `blocks` blocks of the device's size, addressed by a step's KV `group`. Its type is
+    /// [`Context::kv_dtype`] or [`Context::widest_kv_dtype`].
+    pub fn kv_cache(
         &self,
         dtype: DType,
         blocks: usize,

@@ -7,7 +7,10 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::replay::Recording;
-use crate::{DType, Error, GgmlType, HostTensor, HostWeight, KvBlock, KvLayout, Result, Shape, Step, WeightRole};
+use crate::{
+    DType, Error, GgmlType, HostState, HostTensor, HostWeight, KvBlock, KvLayout, Result, Shape, StateLayout,
+    StateStore, Step, WeightRole,
+};
 
 /// How exactly a device computes, which decides the limits that its results are held to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -147,6 +150,12 @@ pub trait Device: Sized + 'static {
     /// Replaces one block from the host.
     fn write_kv(&self, cache: &mut Self::KvCache, block: usize, data: &KvBlock) -> Result<()>;
 
+    /// Makes a recurrent layer's slots, which hold any finite values. By default they are on the host, where a fallback
+    /// needs them. A device with providers for such layers keeps them in its own memory.
+    fn new_state(&self, layout: &StateLayout) -> Result<Box<dyn StateStore>> {
+        Ok(Box::new(HostState::new(layout)))
+    }
+
     /// Whether it takes [`HostWeight::Ggml`] of this type. If not, such a weight reaches it as dense `f32`.
     fn reads_ggml(&self, _kind: GgmlType) -> bool {
         false
@@ -213,6 +222,8 @@ pub trait Device: Sized + 'static {
 
     /// Captures the work that `pass` issues, which has just run eagerly and need not run again. When `pass` fails, the
     /// device ends the capture, returns the error, and stays usable.
+    ///
+    /// A device that has its own [`Device::new_state`] must not run the work again, which would advance the state twice.
     fn record(&self, _pass: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Recording>> {
         Err(Error::device("the device has buckets, but does not implement `Device::record`"))
     }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use crate::replay::Recording;
 use crate::{
     DType, Device, DeviceInfo, Error, GgmlType, HostTensor, HostWeight, KvBlock, KvLayout, Precision, Result, Shape,
-    Step, Tensor, WeightRole,
+    StateLayout, StateStore, Step, Tensor, WeightRole,
 };
 
 /// The facts about a device that do not change while it is open.
@@ -46,6 +46,7 @@ pub(crate) trait AnyDevice: Any {
     fn new_kv(&self, layout: &KvLayout) -> Result<Box<dyn Any>>;
     fn read_kv(&self, cache: &dyn Any, block: usize) -> Result<KvBlock>;
     fn write_kv(&self, cache: &mut dyn Any, block: usize, data: &KvBlock) -> Result<()>;
+    fn new_state(&self, layout: &StateLayout) -> Result<Box<dyn StateStore>>;
     fn finish_step(&self, outputs: &[&Tensor]) -> Result<()>;
     fn finds_bad_logits(&self, logits: &Tensor) -> Result<bool>;
     fn sync(&self) -> Result<()>;
@@ -115,6 +116,10 @@ impl<D: Device> AnyDevice for D {
 
     fn write_kv(&self, cache: &mut dyn Any, block: usize, data: &KvBlock) -> Result<()> {
         Device::write_kv(self, cache.downcast_mut().ok_or_else(foreign)?, block, data)
+    }
+
+    fn new_state(&self, layout: &StateLayout) -> Result<Box<dyn StateStore>> {
+        Device::new_state(self, layout)
     }
 
     fn finish_step(&self, outputs: &[&Tensor]) -> Result<()> {

@@ -1,7 +1,9 @@
 //! How an op's reference reaches its arguments.
 
-use crate::conformance::ShadowKv;
-use crate::{Context, HostTensor, HostWeight, KvBlock, KvCache, Precision, Result, Tensor, Weight};
+use crate::unstable::ShadowKv;
+use crate::{
+    Context, Cost, HostTensor, HostWeight, KvBlock, KvCache, Precision, Result, StateCache, StateSlots, Tensor, Weight,
+};
 
 /// Why the reference is running, which decides where its data comes from.
 pub(crate) enum Access<'a> {
@@ -19,15 +21,17 @@ pub struct Host<'a> {
     access: Access<'a>,
     /// The class of the device with the weights read so far.
     pub(crate) precision: Precision,
-    /// In a check, each tensor that was read.
-    pub(crate) inputs: Vec<Tensor>,
-    /// In a check, each weight that was read.
-    pub(crate) weights: Vec<HostWeight>,
+    /// In a check, each tensor and weight that was read.
+    reads: Cost,
 }
 
 impl<'a> Host<'a> {
     pub(crate) fn new(context: &'a Context, access: Access<'a>) -> Self {
-        Self { context, access, precision: context.device_precision(), inputs: Vec::new(), weights: Vec::new() }
+        Self { context, access, precision: context.device_precision(), reads: Cost::default() }
+    }
+
+    pub(crate) fn take_reads(&mut self) -> Cost {
+        std::mem::take(&mut self.reads)
     }
 
     /// The values of a tensor.
@@ -39,7 +43,7 @@ impl<'a> Host<'a> {
             Access::Fallback => self.context.download(tensor),
             Access::Resident => self.context.download_uncounted(tensor),
             Access::Check(_) => {
-                self.inputs.push(tensor.share());
+                self.reads.tensors.push(tensor.share());
                 self.context.download_uncounted(tensor)
             }
         }
@@ -49,7 +53,7 @@ impl<'a> Host<'a> {
     pub fn weight<'w>(&mut self, weight: &'w Weight) -> &'w HostWeight {
         self.precision = self.precision.max(weight.precision);
         if let Access::Check(_) = self.access {
-            self.weights.push(weight.host().clone());
+            self.reads.weights.push(weight.host().clone());
         }
         weight.host()
     }
@@ -78,6 +82,39 @@ impl<'a> Host<'a> {
             Access::Resident => {}
         }
         self.context.write_kv_uncounted(cache, block, &data)
+    }
+
+    /// The state that a sequence starts from, row by row.
+    pub fn read_state(&mut self, cache: &StateCache, slots: StateSlots) -> Result<Vec<f32>> {
+        let filled = |value| vec![value; cache.layout().shape.elements()];
+        let Some(slot) = slots.from else { return Ok(filled(0.0)) };
+        match &mut self.access {
+            Access::Check(shadow) => {
+                if shadow.starts_as_device {
+                    shadow.state.adopt(self.context, cache, slot)?;
+                }
+                return Ok(shadow.state.get(cache, slot).cloned().unwrap_or_else(|| filled(f32::NAN)));
+            }
+            Access::Fallback => self.context.count_to_host(cache.layout().slot_bytes()),
+            Access::Resident => {}
+        }
+        self.context.read_state_uncounted(cache, slot)
+    }
+
+    /// Stores the state that a sequence ends with.
+    pub fn write_state(&mut self, cache: &StateCache, slots: StateSlots, values: Vec<f32>) -> Result<()> {
+        match &mut self.access {
+            Access::Check(shadow) => {
+                if shadow.starts_as_device {
+                    shadow.state.adopt(self.context, cache, slots.to)?;
+                }
+                shadow.state.write(cache, slots.to, values);
+                return Ok(());
+            }
+            Access::Fallback => self.context.count_to_device(cache.layout().slot_bytes()),
+            Access::Resident => {}
+        }
+        self.context.write_state_uncounted(cache, slots.to, &values)
     }
 }
 

@@ -60,7 +60,7 @@ impl KvBlock {
     }
 }
 
-/// One layer's cache on a device: the only thing that an op may change.
+/// One layer's cache on a device. Only this and a [`StateCache`](crate::StateCache) may be changed by an op.
 pub struct KvCache(pub(crate) Rc<KvState>);
 
 pub(crate) struct KvState {

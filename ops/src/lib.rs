@@ -18,14 +18,13 @@
 mod bytes;
 pub mod conformance;
 mod context;
+mod cost;
 mod device;
 mod erased;
 mod error;
 pub mod fused;
 mod ggml;
 mod host;
-#[doc(hidden)]
-pub mod inspect;
 mod kv;
 mod observer;
 mod op;
@@ -37,27 +36,31 @@ mod reference;
 pub mod registry;
 pub mod replay;
 mod selector;
+mod state;
 mod stats;
 mod step;
 mod tensor;
 mod transfer;
+pub mod unstable;
 mod weight;
 
 pub use bytes::{ByteSource, Bytes};
 pub use context::{Context, ProviderStatus};
+pub use cost::Cost;
 pub use device::{Device, DeviceInfo, DeviceOptions, Platform, Precision};
 pub use error::{Error, ErrorKind, Result};
 pub use ggml::{GgmlRun, GgmlType, GgmlWeight};
 pub use host::Host;
 pub use kv::{KvBlock, KvCache, KvLayout};
 pub use observer::{CallEvent, Observer};
-pub use op::Op;
+pub use op::{Feature, Op};
 pub use ops::*;
 pub use options::ContextOptions;
 pub use output::{Output, TensorSpec};
 pub use provider::{Call, Decline, Provider, Unavailable};
 pub use reference::REFERENCE_DEVICE;
 pub use selector::{HOST_PROVIDER, Site};
+pub use state::{HostState, StateCache, StateLayout, StateSlots, StateStore};
 pub use stats::{OpStats, Stats};
 pub use step::{BlockTable, Sequence, Step};
 pub use tensor::{DType, HostTensor, Shape, Tensor};
@@ -65,5 +68,3 @@ pub use weight::{AffineWeight, HostWeight, Weight, WeightRole};
 
 #[doc(hidden)]
 pub use inventory as __inventory;
-#[doc(hidden)]
-pub use observer::Monitor as __Monitor;

@@ -5,16 +5,22 @@ use std::fmt;
 use std::rc::Rc;
 use std::time::Instant;
 
-use crate::conformance::{self, Archive, Deviation, Expected, ShadowKv};
-use crate::inspect::{Operands, Rehearser};
-use crate::{Context, Error, HostTensor, Op, Result, Shape, Tensor, TensorSpec};
+use crate::conformance::Expected;
+use crate::host::Access;
+use crate::unstable::{Archive, Rehearser, ShadowKv};
+use crate::{Context, Cost, Error, Host, HostTensor, Op, Result, Tensor};
 
 /// Sees each call of a context just after it ran. See [`Context::observe`].
 pub trait Observer {
     /// Looks at one call. An error ends the call, and so the run.
     fn observe(&self, call: &CallEvent<'_>) -> Result<()>;
 
-    #[doc(hidden)]
+    /// Outputs for the model to go on with, in place of the call's own. This is [unstable](crate::unstable).
+    fn substitute(&self, _call: &CallEvent<'_>) -> Result<Option<Vec<HostTensor>>> {
+        Ok(None)
+    }
+
+    /// Lets it see each call before it runs, too. This is as [unstable](crate::unstable) as what it returns.
     fn rehearser(&self) -> Option<&dyn Rehearser> {
         None
     }
@@ -34,11 +40,11 @@ pub(crate) struct Watch {
     pub(crate) is_on: Cell<bool>,
     pub(crate) observers: RefCell<Vec<Rc<dyn Observer>>>,
     is_taken: Cell<bool>,
-    monitor: OnceCell<Rc<dyn Monitor>>,
+    pub(crate) monitor: OnceCell<Rc<dyn Monitor>>,
 }
 
 impl Watch {
-    fn replace(&self, observers: Vec<Rc<dyn Observer>>) -> Vec<Rc<dyn Observer>> {
+    pub(crate) fn replace(&self, observers: Vec<Rc<dyn Observer>>) -> Vec<Rc<dyn Observer>> {
         self.is_on.set(!observers.is_empty() || self.monitor.get().is_some());
         self.observers.replace(observers)
     }
@@ -52,25 +58,6 @@ impl Context {
         }
         self.0.watch.replace(observers);
         Ok(())
-    }
-
-    /// Runs `work` with these observers, or none, in place of the context's own.
-    #[doc(hidden)]
-    pub fn observing<T>(&self, observers: Vec<Rc<dyn Observer>>, work: impl FnOnce() -> T) -> T {
-        let _restore = scopeguard::guard(self.0.watch.replace(observers), |own| drop(self.0.watch.replace(own)));
-        work()
-    }
-
-    /// Whether calls are shown to an observer.
-    #[doc(hidden)]
-    pub fn is_observed(&self) -> bool {
-        !self.0.watch.observers.borrow().is_empty()
-    }
-
-    #[doc(hidden)]
-    pub fn __monitor(&self, monitor: Rc<dyn Monitor>) {
-        self.0.watch.monitor.get_or_init(|| monitor);
-        self.0.watch.is_on.set(true);
     }
 
     pub(crate) fn doing<T>(&self, what: Option<fmt::Arguments<'_>>, work: impl FnOnce() -> T) -> T {
@@ -87,7 +74,7 @@ impl Context {
 /// A call's arguments without their op's type.
 pub(crate) trait AnyCall {
     fn arguments(&self) -> String;
-    fn operands(&self, context: &Context) -> Result<Operands>;
+    fn cost(&self, context: &Context) -> Result<Cost>;
     fn expected(&self, context: &Context, shadow: &mut ShadowKv) -> Result<Expected>;
     fn archive(&self, context: &Context, outputs: &[&Tensor], shadow: &mut ShadowKv) -> Result<Archive>;
 }
@@ -104,8 +91,8 @@ impl<O: Op> AnyCall for TypedCall<'_, '_, O> {
         fields.unwrap_or(&text).to_owned()
     }
 
-    fn operands(&self, context: &Context) -> Result<Operands> {
-        Operands::of::<O>(context, self.args)
+    fn cost(&self, context: &Context) -> Result<Cost> {
+        O::cost(self.args, &mut Host::new(context, Access::Check(&mut ShadowKv::default())))
     }
 
     fn expected(&self, context: &Context, shadow: &mut ShadowKv) -> Result<Expected> {
@@ -166,29 +153,8 @@ impl CallEvent<'_> {
         self.context.sync()
     }
 
-    /// The call as plain data, once [`CallEvent::compare`] has seen it with this `shadow`.
-    #[doc(hidden)]
-    pub fn archive(&self, shadow: &mut ShadowKv) -> Result<Archive> {
-        self.call.archive(self.context, self.outputs, shadow)
-    }
-
-    /// Leaves dirt in the free memory that later outputs of these shapes will get, unless `done` has the shape already.
-    #[doc(hidden)]
-    pub fn soil(&self, done: &mut Vec<Shape>) -> Result<()> {
-        let new = self.outputs.iter().filter(|tensor| tensor.dtype.is_float() && !done.contains(&tensor.shape));
-        let specs: Vec<_> = new.map(|tensor| TensorSpec::floats(tensor.shape)).collect();
-        done.extend(specs.iter().map(|spec| spec.shape));
-        conformance::soil(self.context, &specs)
-    }
-
     /// The values of the call's outputs. These transfers are not counted.
     pub fn outputs(&self) -> Result<Vec<HostTensor>> {
         self.outputs.iter().map(|tensor| self.context.download_uncounted(tensor)).collect()
-    }
-
-    /// Runs the reference on the device's own input tensors, with the checkpoint's weights and the caches of `shadow`,
-    /// and finds the element where the device is furthest from it. None of these transfers is counted.
-    pub fn compare(&self, shadow: &mut ShadowKv) -> Result<Deviation> {
-        self.call.expected(self.context, shadow)?.compare(self.context, self.outputs, shadow)
     }
 }

@@ -1,5 +1,6 @@
 //! One way to run one op on one device.
 
+use std::any::Any;
 use std::borrow::Cow;
 use std::cell::{Ref, RefMut};
 use std::fmt;
@@ -7,7 +8,10 @@ use std::rc::Rc;
 
 use crate::context::ContextId;
 use crate::erased::{foreign, typed};
-use crate::{Context, Device, Error, HostTensor, KvCache, Op, Output, Result, Step, Tensor, Weight};
+use crate::{
+    Context, Device, Error, Feature, HostTensor, KvCache, Op, Output, Result, StateCache, StateStore, Step, Tensor,
+    Weight,
+};
 
 /// Runs the op `O` on a device. Register it with [`register_provider!`](crate::register_provider).
 pub trait Provider<O: Op>: 'static {
@@ -22,6 +26,9 @@ pub trait Provider<O: Op>: 'static {
 
     /// Whether it is meant for some calls only, above a general provider. Its no is then a skip, and not a decline.
     const SPECIALIST: bool = false;
+
+    /// The op's features that it implements. The selector declines a call that uses any other, by that feature's name.
+    const FEATURES: &'static [Feature] = &[];
 
     /// Whether this machine has what it needs. It is asked once, and a no is not a decline.
     fn available(_device: &Self::Device) -> Result<(), Unavailable> {
@@ -120,15 +127,18 @@ impl<'a, D: Device> Call<'a, D> {
         RefMut::filter_map(storage, |storage| storage.downcast_mut()).map_err(|_| foreign())
     }
 
+    /// The slots of a recurrent layer, as [`Device::new_state`] made them.
+    pub fn state<'c, S: StateStore>(&self, cache: &'c StateCache) -> Result<RefMut<'c, S>> {
+        self.context.check_owner(cache.0.owner)?;
+        let storage = cache.0.storage.try_borrow_mut().map_err(|_| borrowed())?;
+        RefMut::filter_map(storage, |storage| (&mut **storage as &mut dyn Any).downcast_mut())
+            .map_err(|_| Error::device("the provider expects other storage than `Device::new_state` made"))
+    }
+
     /// The device's own form of a part of `step` (positions, a block table, a mask). `derive` runs once a step for
     /// each type `T` and `key`, however many layers ask. A device that replays uploads through
     /// [`Call::step_input`] instead.
-    pub fn per_step<T: 'static>(&self, step: &Step, key: u64, derive: impl FnOnce() -> Result<T>) -> Result<Rc<T>> {
-        self.per_step_by(step, key, derive)
-    }
-
-    /// [`Call::per_step`] with a key of any type.
-    pub fn per_step_by<K: PartialEq + 'static, T: 'static>(
+    pub fn per_step<K: PartialEq + 'static, T: 'static>(
         &self,
         step: &Step,
         key: K,

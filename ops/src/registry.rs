@@ -6,9 +6,10 @@ use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use crate::conformance::{self, Archive, Case, Trial};
+use crate::conformance::{self, Case, Trial};
 use crate::erased::{AnyDevice, typed};
 use crate::selector::Candidate;
+use crate::unstable::Archive;
 use crate::{Device, DeviceOptions, Error, Op, Provider, Result, Unavailable};
 
 /// What goes before the name of a built-in op when another crate has an op of that name.
@@ -45,7 +46,7 @@ pub struct OpEntry {
     module: &'static str,
     is_fused: bool,
     cases: fn() -> Vec<Case>,
-    restore: fn(&Archive, &mut Trial<'_>) -> Result<()>,
+    pub(crate) restore: fn(&Archive, &mut Trial<'_>) -> Result<()>,
 }
 
 impl OpEntry {
@@ -78,13 +79,6 @@ impl OpEntry {
     /// The op's conformance cases.
     pub fn cases(&self) -> Vec<Case> {
         (self.cases)()
-    }
-
-    /// The case that makes an exported call again.
-    #[doc(hidden)]
-    pub fn case_from(&self, id: &str, archive: Archive) -> Case {
-        let restore = self.restore;
-        Case::new(id, move |trial| restore(&archive, trial))
     }
 }
 

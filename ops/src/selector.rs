@@ -15,6 +15,9 @@ use crate::{
 /// The provider name under which stats and observers show a fallback.
 pub const HOST_PROVIDER: &str = "host";
 
+/// Starts the reason of a decline for a feature, whose name follows.
+pub const LACKS_FEATURE: &str = "it does not implement the feature ";
+
 pub(crate) type Spec<O> = <<O as Op>::Output as Output>::Spec;
 /// The last argument adds the site to an error. Adding it afterwards would copy every output once more.
 type Run<O> = fn(&Context, &<O as Op>::Args<'_>, &Spec<O>, &dyn Fn(Error) -> Error) -> Result<<O as Op>::Output>;
@@ -34,6 +37,9 @@ impl<O: Op> Candidate<O> {
             name: P::NAME,
             skips: P::SPECIALIST || O::IS_FUSED,
             accepts: |device, args| {
+                if let Some(feature) = O::features(args).find(|feature| !P::FEATURES.contains(feature)) {
+                    return Err(Decline::new(format!("{LACKS_FEATURE}`{feature}`")));
+                }
                 P::accepts(device.downcast_ref().ok_or_else(|| Decline::new("wrong device"))?, args)
             },
             run: |context, args, spec, blame| {
@@ -138,6 +144,9 @@ impl<O: Op> Site<O> {
             let event = CallEvent { context, op, site, provider, start, call, outputs };
             let observers = context.0.watch.observers.borrow().clone();
             observers.iter().try_for_each(|observer| observer.observe(&event))?;
+            if let Some(values) = observers.iter().find_map(|observer| observer.substitute(&event).transpose()) {
+                return output::from_host(*spec, values?, |tensor| context.upload_uncounted(&tensor));
+            }
         }
         Ok(output)
     }
@@ -192,7 +201,7 @@ impl<O: Op> Site<O> {
         if reasons.is_empty() {
             reasons = format!("`{device}` has no provider for it");
         }
-        if state.strict {
+        if state.options.strict {
             return Err(Error::Strict { op, site: self.name.clone(), reasons });
         }
         if state.warned.borrow_mut().insert((op, reasons.clone())) {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use crate::replay::AnyInput;
-use crate::{Error, Result};
+use crate::{Error, Result, StateSlots};
 
 /// Where a sequence's tokens are in a cache. Blocks wholly behind a window may be gone from the front.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,6 +51,7 @@ pub struct Sequence {
     first_position: usize,
     first_row: usize,
     block_tables: Vec<BlockTable>,
+    state: Option<StateSlots>,
     /// How many of its last tokens need logits.
     logits: usize,
 }
@@ -58,7 +59,7 @@ pub struct Sequence {
 impl Sequence {
     /// `tokens`, of which the first stands at `first_position`.
     pub fn new(tokens: Vec<u32>, first_position: usize) -> Self {
-        Self { tokens, first_position, first_row: 0, block_tables: Vec::new(), logits: 0 }
+        Self { tokens, first_position, first_row: 0, block_tables: Vec::new(), state: None, logits: 0 }
     }
 
     /// Sets its block table for each KV group.
@@ -66,14 +67,25 @@ impl Sequence {
         Self { block_tables, ..self }
     }
 
+    /// Sets its slots in the caches of recurrent layers.
+    pub fn with_state(self, state: StateSlots) -> Self {
+        Self { state: Some(state), ..self }
+    }
+
     /// Says whether its last token needs logits.
     pub fn with_logits(self, wants_logits: bool) -> Self {
         Self { logits: wants_logits.into(), ..self }
     }
 
-    /// Asks for the logits of each of its tokens.
-    pub fn with_all_logits(self) -> Self {
-        Self { logits: self.tokens.len(), ..self }
+    /// Asks for the logits of its last `count` tokens, or of all if it has fewer.
+    pub fn with_last_logits(self, count: usize) -> Self {
+        Self { logits: count.min(self.tokens.len()), ..self }
+    }
+
+    /// How many of its last tokens need logits.
+    #[inline]
+    pub fn logits(&self) -> usize {
+        self.logits
     }
 
     /// Its rows in the step's activations.
@@ -96,6 +108,15 @@ impl Sequence {
     pub fn block_table(&self, group: usize) -> &BlockTable {
         &self.block_tables[group]
     }
+
+    /// Its slots in the caches of recurrent layers.
+    ///
+    /// # Panics
+    /// When the step has none. It has them in a validated call that takes a state.
+    #[inline]
+    pub fn state(&self) -> StateSlots {
+        self.state.expect("the step has no state slots")
+    }
 }
 
 struct KvGroup {
@@ -111,6 +132,7 @@ pub struct Step {
     positions: Vec<u32>,
     logit_rows: Vec<u32>,
     groups: Vec<KvGroup>,
+    max_state_slot: Option<u32>,
     max_token: u32,
     max_position: u32,
     /// What providers have made of it.
@@ -145,6 +167,7 @@ impl Step {
         }
         Ok(Self {
             groups: (0..group_count).map(|group| map_slots(&sequences, group, block_size)).collect::<Result<_>>()?,
+            max_state_slot: check_state(&sequences)?,
             max_token: tokens.iter().copied().max().unwrap_or(0),
             max_position: positions.iter().copied().max().unwrap_or(0),
             derived: RefCell::default(),
@@ -208,6 +231,18 @@ impl Step {
         self.groups.get(group).map(|group| group.max_block)
     }
 
+    /// The number of KV groups that it has block tables for.
+    #[inline]
+    pub fn kv_groups(&self) -> usize {
+        self.groups.len()
+    }
+
+    /// The highest state slot that its sequences name, if they have any.
+    #[inline]
+    pub fn max_state_slot(&self) -> Option<u32> {
+        self.max_state_slot
+    }
+
     /// The highest position.
     #[inline]
     pub fn max_position(&self) -> u32 {
@@ -244,6 +279,24 @@ fn map_slots(sequences: &[Sequence], group: usize, block_size: usize) -> Result<
         return Err(Error::input(format!("the step writes slot {} of KV group {group} twice", pair[0])));
     }
     Ok(KvGroup { slot_mapping, max_block })
+}
+
+/// Returns the highest slot. Sequences may run in any order, so none may write a slot that another uses.
+fn check_state(sequences: &[Sequence]) -> Result<Option<u32>> {
+    let slots = || sequences.iter().filter_map(|sequence| sequence.state);
+    let mut written: Vec<_> = slots().map(|slots| slots.to).collect();
+    if !written.is_empty() && written.len() != sequences.len() {
+        return Err(Error::input("only some sequences of the step have state slots"));
+    }
+    written.sort_unstable();
+    let read = || slots().filter_map(|slots| slots.from.filter(|&from| from != slots.to));
+    let twice = written.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0]);
+    match twice.or_else(|| read().find(|from| written.binary_search(from).is_ok())) {
+        Some(slot) => {
+            Err(Error::input(format!("one sequence of the step writes state slot {slot}, which another uses")))
+        }
+        None => Ok(written.last().copied().into_iter().chain(read()).max()),
+    }
 }
 
 impl fmt::Debug for Step {

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use crate::erased::AnyDevice;
-use crate::{Context, Error, HostTensor, KvBlock, KvCache, Result, Tensor, TensorSpec};
+use crate::{Context, Error, HostTensor, KvBlock, KvCache, Result, StateCache, Tensor, TensorSpec};
 
 #[derive(Default)]
 pub(crate) struct Door {
@@ -73,6 +73,27 @@ impl Context {
         self.waiting(|| self.door()?.write_kv(&mut **cache.0.storage.borrow_mut(), block, data))
     }
 
+    pub(crate) fn read_state_uncounted(&self, cache: &StateCache, slot: u32) -> Result<Vec<f32>> {
+        self.check_slot(cache, slot)?;
+        let values = self.waiting(|| cache.0.storage.borrow().read(slot as usize))?;
+        check_slot_len(cache, &values).map_err(Error::device)?;
+        Ok(values)
+    }
+
+    pub(crate) fn write_state_uncounted(&self, cache: &StateCache, slot: u32, values: &[f32]) -> Result<()> {
+        self.check_slot(cache, slot)?;
+        check_slot_len(cache, values).map_err(Error::input)?;
+        self.waiting(|| cache.0.storage.borrow_mut().write(slot as usize, values))
+    }
+
+    fn check_slot(&self, cache: &StateCache, slot: u32) -> Result<()> {
+        self.check_owner(cache.0.owner)?;
+        if slot as usize >= cache.layout().slots {
+            return Err(Error::input(format!("{cache:?} has no slot {slot}")));
+        }
+        self.door().map(drop)
+    }
+
     fn check_block(&self, cache: &KvCache, block: usize) -> Result<()> {
         self.check_owner(cache.0.owner)?;
         if block < cache.layout().blocks {
@@ -89,4 +110,9 @@ fn check_block_len(cache: &KvCache, data: &KvBlock) -> Result<(), String> {
         return Ok(());
     }
     Err(format!("a block of {cache:?} has {expected} elements of keys and of values, found {keys} and {values}"))
+}
+
+fn check_slot_len(cache: &StateCache, values: &[f32]) -> Result<(), String> {
+    let (expected, found) = (cache.layout().shape.elements(), values.len());
+    if found == expected { Ok(()) } else { Err(format!("a slot of {cache:?} has {expected} elements, found {found}")) }
 }

@@ -52,7 +52,7 @@ impl BackendProof {
     pub fn new(declared: &OpCounts, usage: Usage, stats: &Stats) -> Self {
         let mismatches =
             |ops: &Vec<OpTally>| ops.iter().filter(|op| op.selections + op.fallbacks != op.expected).count();
-        let alternatives = declared.allowed().into_iter().map(|counts| tally(counts, &usage, stats));
+        let alternatives = declared.alternatives().map(|counts| tally(counts, &usage, stats));
         let ops = alternatives.min_by_key(mismatches).unwrap_or_default();
 
         let mut problems = Vec::new();

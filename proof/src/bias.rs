@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use opsel_ops::conformance::Bias;
+use opsel_ops::unstable::Bias;
 use serde::Serialize;
 
 /// A provider whose results are within tolerance, but larger or smaller than the reference's on average.

@@ -4,8 +4,8 @@ use std::fs;
 use std::io::Read;
 use std::path::Path;
 
-use opsel_ops::conformance::{Archive, Array};
 use opsel_ops::registry::{self, OpEntry};
+use opsel_ops::unstable::{Archive, Array};
 use opsel_ops::{Bytes, Context, Result};
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;

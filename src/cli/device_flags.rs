@@ -51,6 +51,15 @@ pub(super) enum Rope {
     Direct,
 }
 
+impl From<Rope> for RopePath {
+    fn from(rope: Rope) -> Self {
+        match rope {
+            Rope::Cache => Self::Cache,
+            Rope::Direct => Self::Direct,
+        }
+    }
+}
+
 fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("expected KEY=VALUE")
 }
@@ -83,11 +92,7 @@ impl DeviceFlags {
     }
 
     pub(super) fn engine_options(&self) -> EngineOptions {
-        let rope = match self.rope {
-            Rope::Cache => RopePath::Cache,
-            Rope::Direct => RopePath::Direct,
-        };
-        EngineOptions::default().rope(rope).allow_unlisted(self.allow_unlisted)
+        EngineOptions::default().rope(self.rope.into()).allow_unlisted(self.allow_unlisted)
     }
 
     /// Opens the device for `work`, and closes it however that ends: some vendor libraries crash in a later close.

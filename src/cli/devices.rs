@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use opsel_models::Checkpoint;
 use opsel_ops::registry::{self, DeviceEntry};
-use opsel_ops::{Context, DeviceInfo, GreedyArgmax, Op, Precision, RopeFromCache, RopeNeox};
+use opsel_ops::{Context, DeviceInfo, GreedyArgmax, Op, Precision};
 use serde::Serialize;
 use serde_json::json;
 
@@ -65,14 +65,11 @@ impl Fit {
             Some(context) => context.providers().iter().filter(|it| it.available).map(|it| it.op).collect(),
             None => registry::providers(device.name()).iter().map(|it| it.op()).collect(),
         };
-        // Of the ways that the model may run, those of the other RoPE path are not taken.
-        let unused = if rope == Rope::Cache { RopeNeox::NAME } else { RopeFromCache::NAME };
-        let lacking = checkpoint.spec().op_counts.alternatives().iter().map(|counts| {
-            let ops = counts.keys().copied().chain([GreedyArgmax::NAME]);
-            (counts.contains_key(unused), ops.filter(|op| !provided.contains(op)).collect::<Vec<_>>())
+        let declared = checkpoint.spec().op_counts.clone().only_on(rope.into());
+        let lacking = declared.alternatives().map(|counts| {
+            counts.keys().copied().chain([GreedyArgmax::NAME]).filter(|op| !provided.contains(op)).collect()
         });
-        let fewest = lacking.min_by_key(|(is_other_path, ops)| (*is_other_path, ops.len()));
-        let mut missing_ops = fewest.map(|(_, ops)| ops).unwrap_or_default();
+        let mut missing_ops: Vec<_> = lacking.min_by_key(Vec::len).unwrap_or_default();
         missing_ops.sort_unstable();
         missing_ops.dedup();
         let listed = device.architectures().is_none_or(|names| names.contains(&checkpoint.architecture()));

@@ -10,7 +10,7 @@ mod sampling;
 use std::cell::{OnceCell, RefCell};
 use std::thread;
 
-use opsel_ops::replay::Replayer;
+use opsel_ops::unstable::Replayer;
 use opsel_ops::{
     Context, Error, GreedyArgmax, GreedyArgmaxArgs, HostTensor, KvCache, Platform, Result, Shape, Site, Step, Tensor,
 };
@@ -202,10 +202,10 @@ impl Engine {
         ropes: &[Rope],
     ) -> Result<Self> {
         let mut spec = checkpoint.spec().clone();
-        spec.op_counts = spec.op_counts.on_path(options.rope).per_logits_pass::<GreedyArgmax>(1);
+        spec.op_counts = spec.op_counts.only_on(options.rope).per_logits_pass::<GreedyArgmax>(1);
         ropes.iter().try_for_each(|rope| rope.build_table(plan.positions))?;
         let caches = spec.kv_layers.iter().zip(&plan.group_of_layer).map(|(layer, &group)| {
-            context.kv_cache_of(
+            context.kv_cache(
                 layer.dtype(context, options.f32_kv),
                 plan.groups[group].1 as usize,
                 layer.kv_heads,
@@ -300,5 +300,5 @@ fn load_model(
     proceed: &dyn Fn() -> Result<()>,
 ) -> Result<(Box<dyn Model>, Vec<Rope>)> {
     let loader = Loader::new(context, checkpoint, options.rope, proceed);
-    Ok((checkpoint.definition().load(&loader)?, loader.into_ropes()))
+    Ok((checkpoint.definition().load(&loader)?, loader.into_unsized().0))
 }

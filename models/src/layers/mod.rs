@@ -1,5 +1,6 @@
 //! The parts that models are composed of. Each is a call site together with its weight.
 
+mod recurrent;
 mod rope;
 mod rope_config;
 
@@ -10,6 +11,7 @@ use opsel_ops::{
 };
 
 use crate::KvSpec;
+pub use recurrent::{CausalConvolution, LayerState};
 pub use rope::{Rope, RopePath, Rotary};
 pub use rope_config::RopeConfig;
 

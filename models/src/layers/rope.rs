@@ -10,7 +10,7 @@ use opsel_ops::{
     RopeNeox, RopeNeoxArgs, Site, Step, Tensor,
 };
 
-use crate::{OpCounts, RopeConfig};
+use crate::RopeConfig;
 
 /// Where RoPE's angles come from. A partial rotation always reads a table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,12 +74,6 @@ impl Rope {
     /// The length that every prompt must pass, when the engine's work has made `longrope` take its long frequencies.
     pub(crate) fn prompts_past(&self) -> Option<usize> {
         self.0.long().map(|(past, _)| *past)
-    }
-
-    /// The calls, on either path, of a `Rope` that rotates the whole heads of `rotations` tensors in a pass.
-    pub fn op_counts(rotations: usize) -> OpCounts {
-        let cached = OpCounts::default().at_set_up::<RopeCosSinCache>(1).per_pass::<RopeFromCache>(rotations);
-        cached.or(OpCounts::default().per_pass::<RopeNeox>(rotations))
     }
 
     /// Interns a place that rotates a tensor.

@@ -3,10 +3,10 @@
 use std::f64::consts::TAU;
 
 use opsel_ops::extended::RopePartial;
-use opsel_ops::{Result, RopeCosSinCache, RopeFrequencies};
+use opsel_ops::{Result, RopeCosSinCache, RopeFrequencies, RopeFromCache, RopeNeox};
 use serde_json::json;
 
-use crate::{Config, OpCounts, Rope};
+use crate::{Config, OpCounts, RopePath};
 
 const MAX_HEAD_DIM: usize = 1 << 16;
 const SHARE: &str = "partial_rotary_factor";
@@ -40,11 +40,15 @@ impl RopeConfig {
         self.max_positions
     }
 
-    /// The calls of a [`Rope`] with this config that rotates `rotations` tensors in a pass.
+    /// The calls of a [`Rope`](crate::Rope) with this config that rotates `rotations` tensors in a pass.
     pub fn op_counts(&self, rotations: usize) -> OpCounts {
+        let table = OpCounts::default().at_set_up::<RopeCosSinCache>(1);
         match self.is_partial() {
-            true => OpCounts::default().at_set_up::<RopeCosSinCache>(1).per_pass::<RopePartial>(rotations),
-            false => Rope::op_counts(rotations),
+            true => table.per_pass::<RopePartial>(rotations),
+            false => {
+                let direct = OpCounts::default().per_pass::<RopeNeox>(rotations).only_on(RopePath::Direct);
+                table.per_pass::<RopeFromCache>(rotations).only_on(RopePath::Cache).or(direct)
+            }
         }
     }
 

@@ -105,7 +105,7 @@ fn forced_tokens_are_fed_and_the_devices_choice_is_reported() {
 #[test]
 fn the_declared_counts_and_bytes_are_those_of_the_run_on_either_rope_path() {
     for name in ["tiny-mistral", "tiny-qwen3"] {
-        for (alternative, rope) in [RopePath::Cache, RopePath::Direct].into_iter().enumerate() {
+        for rope in [RopePath::Cache, RopePath::Direct] {
             let requests = [Request::new(prompt(0, 20), 3), Request::new(prompt(1, 2), 2).with_logprobs(true)];
             let (context, options) = (reference(), EngineOptions::default().rope(rope).prefill_chunk(8).max_batch(1));
             let mut engine = Engine::load(&context, &fixture(name), &options, &requests).unwrap();
@@ -114,7 +114,7 @@ fn the_declared_counts_and_bytes_are_those_of_the_run_on_either_rope_path() {
             let (usage, stats) = (engine.usage(), context.stats());
             assert_eq!((usage.forward_passes, usage.logits_passes), (7, 5));
             assert_eq!([usage.bytes_requested, stats.bytes_to_host], [5 * 4 + 2 * 320 * 4; 2]);
-            let declared = engine.op_counts().alternatives()[alternative].iter();
+            let declared = engine.op_counts().alternatives().flatten();
             let declared: Vec<_> = declared.map(|(&op, count)| (op, count.total(&usage))).collect();
             assert_eq!(declared, stats.ops.iter().map(|row| (row.op, row.selections)).collect::<Vec<_>>());
         }

@@ -11,7 +11,6 @@ const SIGMAS: f64 = 6.0;
 const FEWEST_ROWS: f64 = 30.0;
 
 /// By what fraction rows of results are larger than the reference's.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Bias {
     rows: f64,

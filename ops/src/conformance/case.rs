@@ -55,41 +55,39 @@ impl Case {
         let (settings, mut weights) = (Settings::default(), Vec::new());
         let providers = context.providers().into_iter().filter(|status| status.op == op && status.available);
         providers
-            .map(|it| (it.provider, self.run_on(op, it.provider, context, &settings, &mut weights).outcome))
+            .map(|it| (it.provider, run_case(self, op, it.provider, context, &settings, &mut weights).outcome))
             .collect()
     }
+}
 
-    /// Runs it on one provider. `weights` keeps those that are slow to make, for the case's other providers.
-    #[doc(hidden)]
-    pub fn run_on(
-        &self,
-        op: &str,
-        provider: &str,
-        context: &Context,
-        settings: &Settings,
-        weights: &mut Vec<(String, HostWeight)>,
-    ) -> Finding {
-        let slowness = if self.large { 2 } else { usize::from(self.real_shape) };
-        let slowness = slowness + usize::from(context.info().platform == Platform::Simulator);
-        let rounds = if settings.thorough { 3 } else { 3 - slowness.min(2) };
-        let mut finding = Finding { outcome: Outcome::Skipped, bias: Bias::default(), call: None, bad_input: None };
-        for (round, feed) in Feed::order(op).into_iter().take(rounds).enumerate() {
-            let seeds =
-                [hash(settings.seed, &[&self.id, provider, &round.to_string()]), hash(settings.seed, &[&self.id])];
-            let mut trial = Trial::new(context, [op, provider], (round, feed), seeds, settings, weights, &mut finding);
-            let ended = without_panic(|| (self.body)(&mut trial));
-            let unchecked = (trial.checks == 0).then(|| "the case checked no call".to_owned());
-            drop(trial);
-            if let Some(error) = ended.as_ref().err().map(Error::to_string).or(unchecked) {
-                finding.note(Outcome::Error(error));
-            }
-            finding.bad_input = ended.err().filter(|error| error.kind() == ErrorKind::Input);
-            if finding.has_failed() {
-                break;
-            }
+/// Runs `case` on one provider. `weights` keeps those that are slow to make, for the case's other providers.
+pub fn run_case(
+    case: &Case,
+    op: &str,
+    provider: &str,
+    context: &Context,
+    settings: &Settings,
+    weights: &mut Vec<(String, HostWeight)>,
+) -> Finding {
+    let slowness = if case.large { 2 } else { usize::from(case.real_shape) };
+    let slowness = slowness + usize::from(context.info().platform == Platform::Simulator);
+    let rounds = if settings.thorough { 3 } else { 3 - slowness.min(2) };
+    let mut finding = Finding { outcome: Outcome::Skipped, bias: Bias::default(), call: None, bad_input: None };
+    for (round, feed) in Feed::order(op).into_iter().take(rounds).enumerate() {
+        let seeds = [hash(settings.seed, &[&case.id, provider, &round.to_string()]), hash(settings.seed, &[&case.id])];
+        let mut trial = Trial::new(context, [op, provider], (round, feed), seeds, settings, weights, &mut finding);
+        let ended = without_panic(|| (case.body)(&mut trial));
+        let unchecked = (trial.checks == 0).then(|| "the case checked no call".to_owned());
+        drop(trial);
+        if let Some(error) = ended.as_ref().err().map(Error::to_string).or(unchecked) {
+            finding.note(Outcome::Error(error));
         }
-        finding
+        finding.bad_input = ended.err().filter(|error| error.kind() == ErrorKind::Input);
+        if finding.has_failed() {
+            break;
+        }
     }
+    finding
 }
 
 /// FNV-1a, since the standard hasher may change between Rust releases.
@@ -107,7 +105,6 @@ pub(super) fn without_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 /// How to run a case.
-#[doc(hidden)]
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// Draws other data.
@@ -121,9 +118,10 @@ pub struct Settings {
 }
 
 /// All that a case found of one provider.
-#[doc(hidden)]
 pub struct Finding {
+    /// How the provider did.
     pub outcome: Outcome,
+    /// How its errors lean.
     pub bias: Bias,
     /// The call that failed.
     pub call: Option<Archive>,

@@ -29,9 +29,8 @@ pub struct Deviation {
     /// The device's value.
     #[serde(deserialize_with = "number_or_nan")]
     pub found: f32,
-    #[doc(hidden)]
     #[serde(skip)]
-    pub bias: Bias,
+    pub(crate) bias: Bias,
 }
 
 /// JSON has `null` for what is not finite.
@@ -39,14 +38,18 @@ fn number_or_nan<'de, D: Deserializer<'de>>(from: D) -> Result<f32, D::Error> {
     Ok(Option::deserialize(from)?.unwrap_or(f32::NAN))
 }
 
-impl Deviation {
-    /// That of a result which equals the reference's.
-    #[doc(hidden)]
-    pub fn under(tolerance: &'static str, limit: f32, precision: Precision) -> Self {
-        let bias = Bias::default();
-        Self { error: 0.0, limit, tolerance, precision, place: String::new(), expected: 0.0, found: 0.0, bias }
-    }
+/// The deviation of a result which equals the reference's.
+pub fn no_deviation(tolerance: &'static str, limit: f32, precision: Precision) -> Deviation {
+    let bias = Bias::default();
+    Deviation { error: 0.0, limit, tolerance, precision, place: String::new(), expected: 0.0, found: 0.0, bias }
+}
 
+/// How the errors of the whole call lean.
+pub fn bias_of(deviation: &Deviation) -> Bias {
+    deviation.bias
+}
+
+impl Deviation {
     /// Whether the call is within its tolerance.
     pub fn is_within(&self) -> bool {
         self.error <= self.limit
@@ -58,7 +61,13 @@ impl Deviation {
         share(self) > share(other)
     }
 
-    fn take_worst_of_row(&mut self, expected: &[f32], found: &[f32], scale: f32, place: impl Fn(usize) -> String) {
+    pub(super) fn take_worst_of_row(
+        &mut self,
+        expected: &[f32],
+        found: &[f32],
+        scale: f32,
+        place: impl Fn(usize) -> String,
+    ) {
         for (col, (&expected, &found)) in expected.iter().zip(found).enumerate() {
             if expected == found && found.is_finite() {
                 continue;
@@ -89,7 +98,7 @@ impl fmt::Display for Deviation {
     }
 }
 
-fn largest_magnitude(row: &[f32]) -> f32 {
+pub(super) fn largest_magnitude(row: &[f32]) -> f32 {
     row.iter().map(|value| value.abs()).filter(|value| value.is_finite()).fold(0.0, f32::max)
 }
 
@@ -104,13 +113,14 @@ pub(crate) struct Expected {
 impl Expected {
     pub(crate) fn of<O: Op>(context: &Context, args: &O::Args<'_>, shadow: &mut ShadowKv) -> Result<Self> {
         shadow.journal.clear();
+        shadow.state.journal.clear();
         let mut host = Host::new(context, Access::Check(shadow));
         let outputs = O::Output::host_tensors(O::reference(args, &mut host)?);
         let precision = host.precision;
-        let rounded_outputs =
-            if precision == Precision::Full { Vec::new() } else { O::rounded_outputs(args, &mut host)? };
+        let rounded = if precision == Precision::Full { None } else { O::rounded_reference(args, &mut host)? };
+        let rounded_outputs = rounded.map(O::Output::host_tensors).unwrap_or_default();
         let [no_error, no_cache_error] = [O::tolerance(args), O::cache_tolerance(args)]
-            .map(|it| Deviation::under(it.name(), it.limit(precision), precision));
+            .map(|it| no_deviation(it.name(), it.limit(precision), precision));
         Ok(Self { outputs, rounded_outputs, no_error, no_cache_error })
     }
 
@@ -133,6 +143,11 @@ impl Expected {
         for cache in shadow.written() {
             let mut stored = self.no_cache_error.clone();
             compare_cache(context, cache, shadow, &mut stored)?;
+            take(stored);
+        }
+        for cache in shadow.state.written() {
+            let mut stored = self.no_cache_error.clone();
+            shadow.state.compare(context, cache, &mut stored)?;
             take(stored);
         }
         Ok(Deviation { bias, ..worst })

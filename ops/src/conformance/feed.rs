@@ -12,7 +12,6 @@ use crate::{
 };
 
 /// Starts what a monitor is told while a kernel is tried as a maker of inputs. The op's name follows.
-#[doc(hidden)]
 pub const MAKING_INPUTS: &str = "making inputs with ";
 
 /// Where a round's inputs come from.

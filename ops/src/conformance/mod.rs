@@ -1,28 +1,30 @@
 //! Holds a provider to its op's reference: seeded cases, named tolerances, and the comparison.
 
-mod archive;
-mod bias;
-mod case;
-mod compare;
-mod feed;
+pub(crate) mod archive;
+pub(crate) mod bias;
+pub(crate) mod case;
+pub(crate) mod compare;
+pub(crate) mod feed;
 mod ggml;
 mod inputs;
 mod memory;
 mod paging;
-mod shadow;
+pub(crate) mod shadow;
+mod state;
 mod tolerance;
 mod trial;
 
-pub use archive::{Archive, Argument, Array, Restorer, Saver};
+use archive::Archive;
+pub use archive::Argument;
 pub(crate) use archive::{not_exportable, restore};
-pub use bias::Bias;
-pub use case::{Case, Finding, Outcome, Settings};
+use bias::Bias;
+pub use case::{Case, Outcome};
+use case::{Finding, Settings};
 pub use compare::Deviation;
 pub(crate) use compare::Expected;
-pub use feed::MAKING_INPUTS;
 pub use inputs::WeightFormat;
 pub(crate) use memory::soil;
 pub use paging::{PagedCache, Paging};
-pub use shadow::ShadowKv;
+use shadow::ShadowKv;
 pub use tolerance::Tolerance;
 pub use trial::Trial;

@@ -6,7 +6,7 @@ use super::Trial;
 use crate::{BlockTable, Error, KvBlock, KvCache, Result, Sequence, Step};
 
 /// What unused cache slots hold. It is finite, as the stale keys and values of a real run are.
-const POISON: f32 = 512.0;
+pub(super) const POISON: f32 = 512.0;
 
 /// How a case's sequences lie in one KV group.
 #[derive(Clone, Copy, Debug)]
@@ -58,7 +58,7 @@ impl Trial<'_> {
         let block_size = self.block_size();
         let dtype = if paging.widest { self.context.widest_kv_dtype() } else { self.context.kv_dtype() };
         let blocks = lengths.iter().map(|length| length.div_ceil(block_size)).sum::<usize>() + 2;
-        let cache = self.context.kv_cache_of(dtype, blocks, paging.kv_heads, paging.head_dim, paging.group)?;
+        let cache = self.context.kv_cache(dtype, blocks, paging.kv_heads, paging.head_dim, paging.group)?;
         let mut order: Vec<u32> = (0..blocks as u32).collect();
         order.rotate_left(1);
         if !paging.contiguous {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::state::ShadowState;
 use crate::{Context, DType, KvBlock, KvCache, Result};
 
 /// What each cache should hold, written by the references alone. A check that read the device's cache instead would
@@ -13,6 +14,7 @@ pub struct ShadowKv {
     blocks: HashMap<(u64, usize), KvBlock>,
     /// The writes of the call being checked.
     pub(crate) journal: Vec<Write>,
+    pub(crate) state: ShadowState,
     /// Takes each block from the device when it is first read, for a check that has not seen the earlier writes.
     pub(crate) starts_as_device: bool,
 }
@@ -53,6 +55,7 @@ impl ShadowKv {
 
     /// Takes back the call's writes.
     pub(crate) fn undo(&mut self) {
+        self.state.undo();
         for Write { cache, block, before } in self.journal.drain(..).rev() {
             match before {
                 Some(before) => self.blocks.insert((cache.0.id, block), before),

@@ -1,6 +1,8 @@
 use super::{FusedOp, Parts};
 use crate::conformance::{Case, WeightFormat};
-use crate::{DType, Matmul, MatmulArgs, Result, Shape, SiluAndMul, SiluAndMulArgs, Tensor, Weight, WeightRole};
+use crate::{
+    Cost, DType, Host, Matmul, MatmulArgs, Result, Shape, SiluAndMul, SiluAndMulArgs, Tensor, Weight, WeightRole,
+};
 
 /// A [`Matmul`] with the gate's weight and one with the up weight, then [`SiluAndMul`].
 pub struct GatedProjection;
@@ -35,6 +37,10 @@ impl FusedOp for GatedProjection {
         let gate = parts.call::<Matmul>(MatmulArgs::new(args.x, args.gate))?;
         let up = parts.call::<Matmul>(MatmulArgs::new(args.x, args.up))?;
         parts.call::<SiluAndMul>(SiluAndMulArgs::new(&gate, &up))
+    }
+
+    fn cost(args: &GatedProjectionArgs<'_>, _: &mut Host<'_>) -> Result<Cost> {
+        Ok(Cost::of_products(args.x, &[args.gate, args.up]))
     }
 
     fn cases() -> Vec<Case> {

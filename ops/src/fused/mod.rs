@@ -20,14 +20,15 @@ pub use rotate_and_cache::{Angles, RotateAndCache, RotateAndCacheArgs};
 pub use site::{FusedSite, Part};
 
 use self::parts::Mode;
-use crate::conformance::{Case, Restorer, Saver, Tolerance, not_exportable};
+use crate::conformance::{Case, Tolerance, not_exportable};
 use crate::selector::Spec;
-use crate::{Host, HostTensor, Op, Output, Result};
+use crate::unstable::{Restorer, Saver};
+use crate::{Cost, Feature, Host, Op, Output, Result};
 
 /// Several calls that a provider may run as one. Register it with [`register_op!`](crate::register_op).
 ///
 /// Its outputs are held to the widest tolerance among its parts, and what it stores in a cache to that plus the
-/// store's own.
+/// store's own. It has the features of its parts.
 pub trait FusedOp: 'static {
     /// The name in reports and `--disable`. Stats count the ops that it covers instead.
     const NAME: &'static str;
@@ -40,6 +41,11 @@ pub trait FusedOp: 'static {
 
     /// Makes the calls that it stands for. It sees only the shapes of what they return.
     fn decompose(args: &Self::Args<'_>, parts: &mut Parts<'_, '_>) -> Result<Self::Output>;
+
+    /// As [`Op::cost`].
+    fn cost(args: &Self::Args<'_>, host: &mut Host<'_>) -> Result<Cost> {
+        Self::decompose(args, &mut Parts::new(Mode::Reference(host, None))).map(|_| host.take_reads())
+    }
 
     /// Its seeded conformance cases.
     fn cases() -> Vec<Case>;
@@ -65,14 +71,26 @@ impl<F: FusedOp> Op for F {
         F::decompose(args, &mut Parts::new(Mode::Validate))?.spec()
     }
 
+    #[inline]
+    fn features(args: &F::Args<'_>) -> impl Iterator<Item = Feature> {
+        let mut features = Vec::new();
+        // The arguments are valid, so no part fails.
+        let _ = F::decompose(args, &mut Parts::new(Mode::Features(&mut features)));
+        features.into_iter()
+    }
+
     fn reference(args: &F::Args<'_>, host: &mut Host<'_>) -> Result<<F::Output as Output>::Host> {
         F::decompose(args, &mut Parts::new(Mode::Reference(host, None)))?.to_host(|tensor| host.tensor(tensor))
     }
 
-    fn rounded_outputs(args: &F::Args<'_>, host: &mut Host<'_>) -> Result<Vec<HostTensor>> {
+    fn rounded_reference(args: &F::Args<'_>, host: &mut Host<'_>) -> Result<Option<<F::Output as Output>::Host>> {
         let mut any_rounded = false;
         let output = F::decompose(args, &mut Parts::new(Mode::Reference(host, Some(&mut any_rounded))))?;
-        output.tensors().into_iter().filter(|_| any_rounded).map(|tensor| host.tensor(tensor)).collect()
+        any_rounded.then(|| output.to_host(|tensor| host.tensor(tensor))).transpose()
+    }
+
+    fn cost(args: &F::Args<'_>, host: &mut Host<'_>) -> Result<Cost> {
+        <F as FusedOp>::cost(args, host)
     }
 
     fn tolerance(args: &F::Args<'_>) -> Tolerance {

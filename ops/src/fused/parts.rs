@@ -4,11 +4,13 @@ use std::any::Any;
 use std::slice;
 
 use crate::conformance::Tolerance;
-use crate::{Error, Host, Op, Output, Result, Site, Tensor, output};
+use crate::{Error, Feature, Host, Op, Output, Result, Site, Tensor, output};
 
 pub(super) enum Mode<'a, 'h> {
     /// Validates each call, and returns placeholders.
     Validate,
+    /// The same, noting each call's features.
+    Features(&'a mut Vec<Feature>),
     /// The same, noting the widest tolerance of the calls that return tensors and of those that do not.
     Tolerances(&'a mut [Tolerance; 2]),
     /// Runs the references, or with the flag the rounded ones, and sets it if there was any.
@@ -40,6 +42,11 @@ impl<'a, 'h> Parts<'a, 'h> {
         match &mut self.mode {
             Mode::Run => site.ok_or_else(mismatch)?.call(args),
             Mode::Validate => O::Output::build(O::validate(&args)?, |spec| Ok(spec.placeholder())),
+            Mode::Features(features) => {
+                let spec = O::validate(&args)?;
+                features.extend(O::features(&args));
+                O::Output::build(spec, |spec| Ok(spec.placeholder()))
+            }
             Mode::Tolerances(widest) => {
                 let output = O::Output::build(O::validate(&args)?, |spec| Ok(spec.placeholder()))?;
                 let widest = &mut widest[usize::from(output.tensors().is_empty())];
@@ -53,14 +60,12 @@ impl<'a, 'h> Parts<'a, 'h> {
 
 #[cold]
 fn reference<O: Op>(args: &O::Args<'_>, host: &mut Host<'_>, any_rounded: Option<&mut bool>) -> Result<O::Output> {
-    let (spec, mut values) = (O::validate(args)?, Vec::new());
+    let (spec, mut rounded) = (O::validate(args)?, None);
     if let Some(any_rounded) = any_rounded {
-        values = O::rounded_outputs(args, host)?;
-        *any_rounded |= !values.is_empty();
+        rounded = O::rounded_reference(args, host)?;
+        *any_rounded |= rounded.is_some();
     }
-    if values.is_empty() {
-        values = O::Output::host_tensors(O::reference(args, host)?);
-    }
+    let values = O::Output::host_tensors(rounded.map_or_else(|| O::reference(args, host), Ok)?);
     output::from_host(spec, values, |values| Ok(Tensor::staged(host.context, values)))
 }
 

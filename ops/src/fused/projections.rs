@@ -1,6 +1,6 @@
 use super::{FusedOp, Parts};
 use crate::conformance::{Case, WeightFormat};
-use crate::{DType, Matmul, MatmulArgs, Result, Shape, Tensor, Weight, WeightRole};
+use crate::{Cost, DType, Host, Matmul, MatmulArgs, Result, Shape, Tensor, Weight, WeightRole};
 
 /// A [`Matmul`] of one input with each of up to four weights, such as those of queries, keys and values.
 pub struct Projections;
@@ -31,6 +31,10 @@ impl FusedOp for Projections {
     #[inline]
     fn decompose(args: &ProjectionsArgs<'_>, parts: &mut Parts<'_, '_>) -> Result<Vec<Tensor>> {
         args.weights.iter().map(|weight| parts.call::<Matmul>(MatmulArgs::new(args.x, weight))).collect()
+    }
+
+    fn cost(args: &ProjectionsArgs<'_>, _: &mut Host<'_>) -> Result<Cost> {
+        Ok(Cost::of_products(args.x, args.weights))
     }
 
     fn cases() -> Vec<Case> {

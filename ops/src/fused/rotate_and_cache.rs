@@ -1,8 +1,8 @@
 use super::{FusedOp, Parts};
 use crate::conformance::{Case, Paging, Trial};
 use crate::{
-    Error, KvCache, ReshapeAndCache, ReshapeAndCacheArgs, Result, RmsNorm, RmsNormArgs, RopeFrequencies, RopeFromCache,
-    RopeFromCacheArgs, RopeNeox, RopeNeoxArgs, Step, Tensor, Weight,
+    Cost, Error, Host, KvCache, ReshapeAndCache, ReshapeAndCacheArgs, Result, RmsNorm, RmsNormArgs, RopeFrequencies,
+    RopeFromCache, RopeFromCacheArgs, RopeNeox, RopeNeoxArgs, Step, Tensor, Weight,
 };
 
 /// The optional [`RmsNorm`] of each head of the queries and then of the keys, RoPE on both, and [`ReshapeAndCache`] of
@@ -87,6 +87,15 @@ impl FusedOp for RotateAndCache {
         let (queries, keys) = (rotate(queries)?, rotate(keys)?);
         parts.call::<ReshapeAndCache>(ReshapeAndCacheArgs::new(&keys, args.values, args.cache, args.step))?;
         Ok(queries)
+    }
+
+    fn cost(args: &RotateAndCacheArgs<'_>, _: &mut Host<'_>) -> Result<Cost> {
+        let mut tensors = vec![args.queries, args.keys, args.values];
+        if let Angles::Table(table) = args.angles {
+            tensors.push(table);
+        }
+        let norms = Vec::from_iter(args.norms.into_iter().flat_map(|(queries, keys)| [queries, keys]));
+        Ok(Cost::reading(&tensors).with_weights(&norms).with_kv(args.cache, args.keys.rows()))
     }
 
     fn cases() -> Vec<Case> {

@@ -1,7 +1,8 @@
 use super::dot;
 use crate::conformance::{Case, Tolerance, Trial, WeightFormat};
 use crate::{
-    DType, Error, GgmlType, Host, HostTensor, HostWeight, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole,
+    Cost, DType, Error, GgmlType, Host, HostTensor, HostWeight, Op, Result, Shape, Tensor, TensorSpec, Weight,
+    WeightRole,
 };
 
 /// `x · weightᵀ`, with the weight in any [`HostWeight`] format.
@@ -51,6 +52,10 @@ impl Op for Matmul {
     fn rounded_reference(args: &MatmulArgs<'_>, host: &mut Host<'_>) -> Result<Option<HostTensor>> {
         let weight = host.weight(args.weight);
         rounded(&host.tensor(args.x)?.floats(), weight).map(|x| product(&x, weight)).transpose()
+    }
+
+    fn cost(args: &MatmulArgs<'_>, _: &mut Host<'_>) -> Result<Cost> {
+        Ok(Cost::of_products(args.x, &[args.weight]))
     }
 
     fn tolerance(_: &MatmulArgs<'_>) -> Tolerance {

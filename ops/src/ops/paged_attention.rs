@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use super::dot;
 use crate::conformance::{Case, Paging, Tolerance, Trial};
-use crate::{Error, Host, HostTensor, KvCache, Op, Result, Step, Tensor, TensorSpec};
+use crate::{Cost, Error, Host, HostTensor, KvCache, Op, Result, Step, Tensor, TensorSpec};
 
 /// Causal, grouped-query attention of a ragged batch over a paged cache, which already holds this step's keys and
 /// values.
@@ -112,6 +112,13 @@ impl Op for PagedAttention {
             }
         }
         HostTensor::from_f32(args.queries.shape(), out)
+    }
+
+    fn cost(args: &PagedAttentionArgs<'_>, _: &mut Host<'_>) -> Result<Cost> {
+        let spans = args.step.sequences().iter().map(|sequence| sequence.positions());
+        let keys = spans.map(|span| span.end - args.visible(span.start).start).sum();
+        let scores: u64 = args.step.positions().iter().map(|&at| args.visible(at as usize).len() as u64).sum();
+        Ok(Cost::reading(&[args.queries]).with_kv(args.cache, keys).with_flops(4 * scores * args.queries.cols() as u64))
     }
 
     fn tolerance(_: &PagedAttentionArgs<'_>) -> Tolerance {

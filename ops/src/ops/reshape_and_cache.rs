@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use crate::conformance::{Case, Paging, Tolerance};
-use crate::{Error, Host, KvCache, Op, Result, Shape, Step, Tensor};
+use crate::{Cost, Error, Host, KvCache, Op, Result, Shape, Step, Tensor};
 
 /// Writes row `i` of the keys and values to slot `slot_mapping[i]` of the cache. No other slot changes.
 pub struct ReshapeAndCache;
@@ -66,6 +66,10 @@ impl Op for ReshapeAndCache {
             host.write_kv(args.cache, block, data)?;
         }
         Ok(())
+    }
+
+    fn cost(args: &ReshapeAndCacheArgs<'_>, _: &mut Host<'_>) -> Result<Cost> {
+        Ok(Cost::reading(&[args.keys, args.values]).with_kv(args.cache, args.keys.rows()))
     }
 
     fn tolerance(_: &ReshapeAndCacheArgs<'_>) -> Tolerance {

@@ -78,7 +78,7 @@ fn both_rope_paths_pair_a_feature_with_the_one_half_a_head_later() {
 #[test]
 fn a_window_of_two_averages_a_value_with_the_one_before_across_shuffled_blocks() {
     let context = reference();
-    let cache = context.kv_cache(3, 2, 1, 0).unwrap();
+    let cache = context.kv_cache(context.kv_dtype(), 3, 2, 1, 0).unwrap();
     let sequence = Sequence::new(vec![0; 18], 0).with_block_tables(vec![BlockTable::new(0, vec![2, 0])]);
     let step = Step::new(vec![sequence], 16).unwrap();
     assert_eq!(step.slot_mapping(0)[14..], [46, 47, 0, 1]);

@@ -45,7 +45,7 @@ fn a_step_must_hold_what_it_writes_and_write_no_slot_twice() {
 #[test]
 fn attention_may_not_reach_a_block_that_is_gone_or_outside_the_cache() {
     let context = reference();
-    let (cache, query) = (context.kv_cache(2, 1, 1, 0).unwrap(), tensor(&context, 1, &[1.]));
+    let (cache, query) = (context.kv_cache(context.kv_dtype(), 2, 1, 1, 0).unwrap(), tensor(&context, 1, &[1.]));
     let attend = |sequence, window| {
         let step = Step::new(vec![sequence], 16).unwrap();
         let args = PagedAttentionArgs::new(&query, &cache, &step, 1.0).with_window(window);

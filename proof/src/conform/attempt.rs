@@ -3,7 +3,8 @@
 use opsel_ops::{Context, ContextOptions, Error, Result};
 use std::panic::RefUnwindSafe;
 
-use opsel_ops::conformance::{Bias, Deviation, Outcome};
+use opsel_ops::conformance::{Deviation, Outcome};
+use opsel_ops::unstable::Bias;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

@@ -7,8 +7,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use opsel_ops::conformance::{Case, Settings};
+use opsel_ops::conformance::Case;
 use opsel_ops::registry::{self, OpEntry};
+use opsel_ops::unstable::{LACKS_FEATURE, Settings, exported_case, run_case};
 use opsel_ops::{Context, ContextOptions, HostTensor, Platform, Result, Shape};
 
 pub(crate) use self::attempt::outlive;
@@ -73,7 +74,7 @@ impl ConformOptions {
     fn cases(&self) -> Result<Vec<(&'static OpEntry, Vec<Case>)>> {
         if let Some(folder) = &self.from {
             let (op, call) = export::read(folder)?;
-            return Ok(vec![(op, vec![op.case_from("exported", call)])]);
+            return Ok(vec![(op, vec![exported_case(op, "exported", call)])]);
         }
         let ops = self.op.as_deref().map_or(Ok(registry::ops()), |name| registry::op(name).map(|op| vec![op]))?;
         let is_wanted = |case: &Case| self.case.as_deref().is_none_or(|id| id == case.id());
@@ -130,7 +131,7 @@ pub fn conform_with(context: &Context, options: &ConformOptions, runner: &dyn Ru
             let (mut weights, extent) = (Vec::new(), if case.is_large() { Extent::LargeCase } else { Extent::Case });
             for &provider in &providers {
                 let attempt = runner.run(extent, &mut || {
-                    let finding = case.run_on(op, provider, context, &settings, &mut weights);
+                    let finding = run_case(case, op, provider, context, &settings, &mut weights);
                     if let Some((folder, cause)) = options.from.as_ref().zip(finding.bad_input.as_ref()) {
                         return Err(error_in(folder, cause));
                     }
@@ -150,7 +151,9 @@ pub fn conform_with(context: &Context, options: &ConformOptions, runner: &dyn Ru
                 }
                 biases.add(op, provider, bias);
                 let rerun = (status == CaseStatus::Failed).then(|| options.rerun(report.device, op, case.id()));
-                let (case, real_shape) = (case.id().to_owned(), case.is_real_shape());
+                // A provider may leave out a feature, and with it the models that use that feature.
+                let lacks_feature = reason.as_ref().is_some_and(|reason| reason.starts_with(LACKS_FEATURE));
+                let (case, real_shape) = (case.id().to_owned(), case.is_real_shape() && !lacks_feature);
                 report.add(CaseResult { op, provider, case, real_shape, status, worst, reason, rerun });
             }
         }

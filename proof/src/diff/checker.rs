@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use opsel_ops::conformance::{Archive, ShadowKv};
+use opsel_ops::unstable::{Archive, InspectCall, ShadowKv, bias_of};
 use opsel_ops::{CallEvent, Error, HOST_PROVIDER, Observer, Result, Shape};
 
 use super::CheckedCall;
@@ -59,7 +59,7 @@ impl Observer for Checker {
             findings.first_wrong = Some(checked);
             return Err(Error::device("the call is beyond its tolerance"));
         }
-        findings.biases.add(op, provider, checked.deviation.bias);
+        findings.biases.add(op, provider, bias_of(&checked.deviation));
         if findings.worst.get(&(op, provider)).is_none_or(|worst| checked.deviation.is_worse_than(&worst.deviation)) {
             findings.worst.insert((op, provider), checked.clone());
         }

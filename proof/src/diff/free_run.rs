@@ -9,6 +9,7 @@ use std::rc::Rc;
 
 use opsel_models::Engine;
 use opsel_ops::conformance::Deviation;
+use opsel_ops::unstable::{InspectContext, no_deviation};
 use opsel_ops::{CallEvent, Context, Observer, Platform, Result};
 use serde::Serialize;
 
@@ -143,7 +144,7 @@ impl<'a> FreeRunner<'a> {
     /// Runs until a run is wrong, a few times. With no marks nothing watches, so steps are replayed too.
     fn worst_of_tries(&mut self, order: Order, is_unwaited: Option<Vec<bool>>) -> Result<Deviation> {
         let tries = if self.context.info().platform == Platform::Simulator || order != Order::AsGiven { 1 } else { 3 };
-        let mut worst = Deviation::under("log-probs", self.limit, self.context.precision());
+        let mut worst = no_deviation("log-probs", self.limit, self.context.precision());
         for _ in 0..tries {
             if order == Order::AsGiven {
                 self.scrambled.run(self.engine, order)?;

@@ -10,7 +10,8 @@ use std::path::Path;
 use std::rc::Rc;
 
 use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
-use opsel_ops::conformance::{Outcome, Settings};
+use opsel_ops::conformance::Outcome;
+use opsel_ops::unstable::{InspectContext, Settings, exported_case, run_case};
 use opsel_ops::{Context, ContextOptions, REFERENCE_DEVICE, Result, registry};
 
 use self::checker::Checker;
@@ -91,7 +92,8 @@ pub fn diff_and_export(
             export::write(folder, context, [op, provider, site, &deviation.to_string()], &call)?;
             report.exported = Some(folder.to_owned());
         }
-        let alone = registry::op(op)?.case_from(site, call).run_on(
+        let alone = run_case(
+            &exported_case(registry::op(op)?, site, call),
             op,
             provider,
             context,

@@ -2,6 +2,7 @@
 
 use opsel_models::{Engine, Request, Token};
 use opsel_ops::conformance::Deviation;
+use opsel_ops::unstable::no_deviation;
 use opsel_ops::{Precision, Result};
 
 use crate::gate::{COMPARED, logprob_limit};
@@ -60,9 +61,9 @@ fn generate(engine: &mut Engine, requests: impl Iterator<Item = Request>) -> Res
 
 /// The worst prompt's log-prob error as the gate measures it, against the gate's limit, with its worst value.
 pub(super) fn distance(expected: &Tokens, found: &Tokens, precision: Precision) -> Deviation {
-    let mut worst = Deviation::under("log-probs", logprob_limit(precision).0, precision);
+    let mut worst = no_deviation("log-probs", logprob_limit(precision).0, precision);
     for (prompt, (expected, found)) in expected.iter().zip(found).enumerate() {
-        let (mut own, mut errors) = (Deviation::under(worst.tolerance, worst.limit, precision), Vec::new());
+        let (mut own, mut errors) = (no_deviation(worst.tolerance, worst.limit, precision), Vec::new());
         for (step, (expected, found)) in expected.iter().zip(found).enumerate() {
             let row = found.logprobs.as_deref().unwrap_or_default();
             let logprob = |id: u32| row.get(id as usize).copied().unwrap_or(f32::NAN);

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use opsel_models::{Checkpoint, Engine, EngineOptions};
+use opsel_ops::unstable::InspectContext;
 use opsel_ops::{Context, ContextOptions, REFERENCE_DEVICE, Result};
 use serde::Serialize;
 

@@ -10,6 +10,7 @@ mod score;
 use std::path::Path;
 
 use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
+use opsel_ops::unstable::InspectContext;
 use opsel_ops::{Context, Error, Precision, REFERENCE_DEVICE, Result};
 
 pub use self::diagnosis::Diagnosis;

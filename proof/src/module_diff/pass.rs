@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
-use opsel_ops::inspect::TensorId;
+use opsel_ops::unstable::{InspectCall, InspectContext, TensorId};
 use opsel_ops::{CallEvent, Context, HostWeight, Observer, Result};
 
 use super::Activations;
@@ -43,7 +43,7 @@ struct Recorder {
 impl Observer for Recorder {
     fn observe(&self, call: &CallEvent<'_>) -> Result<()> {
         let (nodes, producers) = (&mut *self.nodes.borrow_mut(), &mut *self.producers.borrow_mut());
-        let operands = call.operands()?;
+        let operands = call.cost()?;
         let inputs = operands.tensors.iter().filter_map(|it| producers.get(&TensorId::of(it)).copied()).collect();
         let mut rows: Vec<Vec<f32>> = Vec::new();
         producers.extend(call.output_ids().map(|tensor| (tensor, nodes.len())));

@@ -41,6 +41,7 @@ compile_error!("the packed layouts assume a little-endian CPU");
 mod activations;
 mod buffer;
 mod compact;
+mod conv;
 mod device;
 mod extended;
 mod fused;

@@ -65,7 +65,7 @@ macro_rules! tier {
         register_provider!(
             Tiered<$tier>: Add, Embedding, GatherRows, GreedyArgmax, Matmul, PagedAttention, ReshapeAndCache, RmsNorm,
             RopeCosSinCache, RopeFromCache, RopeNeox, SiluAndMul,
-            ExpertMatmul, Gelu, LayerNorm, MixExperts, PositionEmbedding, RopePartial, RouteExperts, Scale,
+            CausalConv, ExpertMatmul, Gelu, LayerNorm, MixExperts, PositionEmbedding, RopePartial, RouteExperts, Scale,
             AddNorm, GatedProjection, Projections, RotateAndCache,
         );
     };
@@ -251,7 +251,7 @@ pub(crate) fn step_angles<S: Simd>(
     frequencies: &RopeFrequencies,
 ) -> Result<Rc<CpuTensor>> {
     let (positions, shape) = (step.positions(), Shape::new(step.rows(), frequencies.head_dim()));
-    call.per_step_by(step, frequencies.clone(), || {
+    call.per_step(step, frequencies.clone(), || {
         by_rows(s, call.device(), shape, |row, out| cos_sin(frequencies, positions[row] as usize, out))
     })
 }

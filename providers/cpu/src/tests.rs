@@ -184,7 +184,7 @@ fn step(positions: Range<usize>) -> Step {
 
 fn cache_of(context: &Context, head_dim: usize, keys: &[f32], values: &[f32]) -> KvCache {
     let (keys, values) = (upload(context, head_dim, keys), upload(context, head_dim, values));
-    let cache = context.kv_cache(keys.rows().div_ceil(16), 1, head_dim, 0).unwrap();
+    let cache = context.kv_cache(context.kv_dtype(), keys.rows().div_ceil(16), 1, head_dim, 0).unwrap();
     let site = context.site::<ReshapeAndCache>("test").unwrap();
     site.call(ReshapeAndCacheArgs::new(&keys, &values, &cache, &step(0..keys.rows()))).unwrap();
     cache

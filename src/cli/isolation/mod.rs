@@ -12,7 +12,7 @@ use std::process::{self, Command, ExitStatus};
 use std::{env, io};
 
 use opsel_ops::ErrorKind;
-use opsel_ops::conformance::MAKING_INPUTS;
+use opsel_ops::unstable::MAKING_INPUTS;
 use opsel_proof::Attempt;
 
 use self::journal::{Entry, Journal, Position};

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fmt, io, thread};
 
-use opsel_ops::{__Monitor as Monitor, Context, ContextOptions, Error, Platform, Result};
+use opsel_ops::unstable::{InspectContext, Monitor};
+use opsel_ops::{Context, ContextOptions, Error, Platform, Result};
 use opsel_proof::{Attempt, Extent, Runner};
 use parking_lot::Mutex;
 use rustix::process::{Signal, getpid, kill_process};
@@ -135,7 +136,7 @@ impl Runner for Worker {
         let mut state = self.state.lock();
         state.limit = self.timeout.unwrap_or(usual);
         state.update(|position| position.doing = "the loading of weights".to_owned());
-        context.__monitor(Rc::new(Spans(self.state.clone())));
+        context.monitor(Rc::new(Spans(self.state.clone())));
         Ok(context)
     }
 

@@ -4,8 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 use opsel_ops::conformance::Deviation;
-use opsel_ops::inspect::{Operands, PARTS, Rehearsal, Rehearser};
-use opsel_ops::{CallEvent, Context, HostWeight, Observer, Result, Tensor};
+use opsel_ops::unstable::{InspectContext, PARTS, Rehearsal, Rehearser};
+use opsel_ops::{CallEvent, Context, Cost, HostWeight, Observer, Result, Tensor};
 
 use super::clock::{self, Issue, Repeated, least, median};
 
@@ -135,12 +135,13 @@ impl Profiler {
     }
 
     fn measure(&self, call: &Rehearsal<'_>, arguments: String) -> Result<Kind> {
-        let (answer, operands) = (call.answer()?, call.operands()?);
+        let (answer, cost) = (call.answer()?, call.cost()?);
         let issues: Vec<_> = takers(call).map(|way| move || call.run(way)).collect();
         let issues: Vec<Issue<'_>> = issues.iter().map(|issue| issue as _).collect();
         let mut outputs = Vec::new();
         let mut check = |issue: &Issue<'_>, calls| {
             call.undo(&answer)?;
+            let calls = if answer.holds_when_repeated() { calls } else { 1 };
             outputs = clock::batch(&self.context, calls, *issue)?.1;
             call.compare(&answer, &outputs)
         };
@@ -157,12 +158,12 @@ impl Profiler {
         Ok(Kind {
             op: call.op(),
             arguments,
-            shape: shape(&operands),
+            shape: shape(&cost),
             sites: Vec::new(),
             part_of: self.inside.get(),
-            bytes: bytes(&operands, &outputs),
-            flops: operands.flops,
-            weight: operands.weights.first().cloned(),
+            bytes: bytes(&cost, &outputs),
+            flops: cost.flops,
+            weight: cost.weights.first().cloned(),
             ways,
             refusals: refusals.collect(),
         })
@@ -207,21 +208,21 @@ fn takers(call: &Rehearsal<'_>) -> impl Iterator<Item = usize> {
 }
 
 /// Such as `[1, 576] 2×bf16[1536, 576]`.
-fn shape(operands: &Operands) -> String {
-    let tensors = operands.tensors.iter().map(|tensor| tensor.shape().to_string());
-    let all: Vec<_> = tensors.chain(operands.weights.iter().map(|weight| format!("{weight:?}"))).collect();
+fn shape(cost: &Cost) -> String {
+    let tensors = cost.tensors.iter().map(|tensor| tensor.shape().to_string());
+    let all: Vec<_> = tensors.chain(cost.weights.iter().map(|weight| format!("{weight:?}"))).collect();
     let run = |same: &[String]| if same.len() > 1 { format!("{}×{}", same.len(), same[0]) } else { same[0].clone() };
     all.chunk_by(String::eq).map(run).collect::<Vec<_>>().join(" ").replace(", ", ",")
 }
 
 /// The least that a call must move. Of a table, whether tensor or weight, that is a row for each of the output's.
-fn bytes(operands: &Operands, outputs: &[Tensor]) -> u64 {
+fn bytes(cost: &Cost, outputs: &[Tensor]) -> u64 {
     let rows = outputs.first().map_or(usize::MAX, Tensor::rows);
     let part = |bytes: u64, of: usize| bytes / of as u64 * of.min(rows) as u64;
-    let tensors = operands.tensors.iter().chain(outputs).map(|tensor| part(tensor.size_in_bytes(), tensor.rows()));
-    let weights = operands.weights.iter().map(|weight| match operands.tensors.is_empty() {
+    let tensors = cost.tensors.iter().chain(outputs).map(|tensor| part(tensor.size_in_bytes(), tensor.rows()));
+    let weights = cost.weights.iter().map(|weight| match cost.tensors.is_empty() {
         true => part(weight.size_in_bytes(), weight.shape().rows()),
         false => weight.size_in_bytes(),
     });
-    tensors.chain(weights).sum::<u64>() + operands.kv_bytes
+    tensors.chain(weights).sum::<u64>() + cost.cache_bytes
 }

@@ -11,6 +11,7 @@ use std::time::Instant;
 
 use clap::{Args, value_parser};
 use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
+use opsel_ops::unstable::InspectContext;
 use opsel_ops::{Context, ErrorKind, Platform, Result};
 
 use self::calls::{Kind, Profiler};

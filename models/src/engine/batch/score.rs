@@ -20,7 +20,7 @@ impl Engine {
         let mut logprobs = Vec::with_capacity(prompt.len());
         for chunk in prompt.chunks(engine.options.prefill_chunk) {
             let next = &prompt[running.fed + 1..];
-            let sequence = running.feed(chunk, &mut engine.groups)?.with_all_logits();
+            let sequence = running.feed(chunk, &mut engine.groups)?.with_last_logits(chunk.len());
             let logits = engine.pass(&Step::new(vec![sequence], engine.context.kv_block_size())?, true)?.logits;
             let logits = logits.as_ref().map(|logits| logits.floats()).unwrap_or_default();
             logprobs.extend(logits.chunks(engine.spec.vocab_size).zip(next).map(|(row, &id)| logprob(row, id)));

@@ -7,10 +7,10 @@ use crate::extended::GeluForm;
 use crate::fused::Angles;
 use crate::{
     AffineWeight, BlockTable, Bytes, DType, GgmlType, GgmlWeight, HostTensor, HostWeight, KvBlock, KvCache, Result,
-    RopeFrequencies, Sequence, Shape, Step, Tensor, Weight, WeightRole,
+    RopeFrequencies, Sequence, Shape, StateCache, StateSlots, Step, Tensor, Weight, WeightRole,
 };
 
-/// A field of an op's arguments that [`exportable!`](crate::exportable) can store: a tensor, weight, cache, step,
+/// A field of an op's arguments that [`exportable!`](crate::exportable) can store: a tensor, weight, cache, state, step,
 /// frequencies, number or flag, a list of ids or weights, or an `Option` or pair of those.
 pub trait Argument<'a>: Sized {
     #[doc(hidden)]
@@ -202,9 +202,30 @@ impl<'a> Argument<'a> for &'a KvCache {
         }
         let (keys, values) = (from.archive.tensor(&keys)?, from.archive.tensor(&values)?);
         let dtype = if is_f32 { context.widest_kv_dtype() } else { context.kv_dtype() };
-        let (cache, len) = (context.kv_cache_of(dtype, blocks, kv_heads, head_dim, group)?, keys.shape().cols());
+        let (cache, len) = (context.kv_cache(dtype, blocks, kv_heads, head_dim, group)?, keys.shape().cols());
         for (block, (keys, values)) in keys.floats().chunks(len).zip(values.floats().chunks(len)).enumerate() {
             from.trial.fill_block(&cache, block, KvBlock::new(keys.to_vec(), values.to_vec()))?;
+        }
+        from.keep(cache)
+    }
+}
+
+/// As it was before the call. A slot that no reference has written is stored as 0.
+impl<'a> Argument<'a> for &'a StateCache {
+    fn save(&self, name: &str, to: &mut Saver<'_>) -> Result<()> {
+        let unknown = vec![0.0; self.layout().shape.elements()];
+        to.archive
+            .put_state(name, self, |slot| Ok(to.shadow.state.before_the_call(self, slot).unwrap_or(&unknown).clone()))
+    }
+
+    fn load(name: &str, from: &mut Restorer<'a, '_, '_>) -> Result<Self> {
+        let [slots, rows, cols] = from.archive.array(name)?.shape[..] else {
+            return Err(malformed(name, "not 3 dimensions"));
+        };
+        let stored = from.archive.tensor(name)?;
+        let cache = from.trial.context.state_cache(slots, Shape::new(rows, cols))?;
+        for (slot, values) in (0..).zip(stored.floats().chunks(rows * cols)) {
+            from.trial.fill_slot(&cache, slot, values.to_vec())?;
         }
         from.keep(cache)
     }
@@ -223,11 +244,14 @@ struct StoredSequence {
     logit_rows: usize,
     /// For each KV group, the logical index of its first block, and its blocks.
     block_tables: Vec<(usize, Vec<u32>)>,
+    /// The state slots that it starts from and ends in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    state: Option<(Option<u32>, u32)>,
 }
 
 impl<'a> Argument<'a> for &'a Step {
     fn save(&self, name: &str, to: &mut Saver<'_>) -> Result<()> {
-        let groups = (0..).take_while(|&group| self.max_block(group).is_some());
+        let groups = 0..self.kv_groups();
         let slots = groups.clone().map(|group| (format!("slot_mapping.{group}"), self.slot_mapping(group)));
         for (part, ids) in
             [("tokens".to_owned(), self.tokens()), ("positions".to_owned(), self.positions())].into_iter().chain(slots)
@@ -237,7 +261,8 @@ impl<'a> Argument<'a> for &'a Step {
         let stored = |sequence: &Sequence| StoredSequence {
             rows: sequence.rows().len(),
             first_position: sequence.positions().start,
-            logit_rows: self.logit_rows().iter().filter(|&&row| sequence.rows().contains(&(row as usize))).count(),
+            logit_rows: sequence.logits(),
+            state: self.max_state_slot().map(|_| (sequence.state().from, sequence.state().to)),
             block_tables: groups
                 .clone()
                 .map(|group| sequence.block_table(group))
@@ -257,12 +282,9 @@ impl<'a> Argument<'a> for &'a Step {
             let tables =
                 stored.block_tables.into_iter().map(|(first, blocks)| BlockTable::new(first, blocks)).collect();
             let sequence = Sequence::new(tokens.by_ref().take(stored.rows).collect(), stored.first_position)
-                .with_block_tables(tables);
-            if stored.logit_rows > 1 {
-                sequence.with_all_logits()
-            } else {
-                sequence.with_logits(stored.logit_rows == 1)
-            }
+                .with_block_tables(tables)
+                .with_last_logits(stored.logit_rows);
+            stored.state.into_iter().fold(sequence, |sequence, (from, to)| sequence.with_state(StateSlots { from, to }))
         };
         from.keep(Step::new(sequences.into_iter().map(sequence).collect(), block_size)?)
     }

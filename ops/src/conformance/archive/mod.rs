@@ -11,40 +11,51 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 pub use self::arguments::Argument;
-use super::{Expected, ShadowKv, Trial};
-use crate::{Bytes, Context, DType, Error, HostTensor, KvBlock, KvCache, Op, Result, Shape, Tensor};
+use super::{Case, Expected, ShadowKv, Trial};
+use crate::registry::OpEntry;
+use crate::{Bytes, Context, DType, Error, HostTensor, KvBlock, KvCache, Op, Result, Shape, StateCache, Tensor};
 
 /// Lets `--export` write an op's arguments, and `conform --from` read them. Inside the `impl` of [`Op`] or
 /// [`FusedOp`](crate::fused::FusedOp), name every field: `exportable!(AddArgs { a, b });`
+///
+/// Fields that an op gains later, for its features, go after a semicolon. A call that was exported without one of them
+/// gets its type's default.
 #[macro_export]
 macro_rules! exportable {
-    ($args:ident { $($field:ident),+ $(,)? }) => {
-        fn save(args: &Self::Args<'_>, to: &mut $crate::conformance::Saver<'_>) -> $crate::Result<()> {
+    ($args:ident { $($field:ident),+ $(,)? $(; $($later:ident),+ $(,)?)? }) => {
+        fn save(args: &Self::Args<'_>, to: &mut $crate::unstable::Saver<'_>) -> $crate::Result<()> {
             $($crate::conformance::Argument::save(&args.$field, stringify!($field), to)?;)+
+            $($($crate::conformance::Argument::save(&args.$later, stringify!($later), to)?;)+)?
             Ok(())
         }
 
-        fn restore(from: &mut $crate::conformance::Restorer<'_, '_, '_>) -> $crate::Result<()> {
-            let args = $args { $($field: $crate::conformance::Argument::load(stringify!($field), from)?),+ };
+        fn restore(from: &mut $crate::unstable::Restorer<'_, '_, '_>) -> $crate::Result<()> {
+            let args = $args {
+                $($field: $crate::conformance::Argument::load(stringify!($field), from)?,)+
+                $($($later: from.load_or_default(stringify!($later))?,)+)?
+            };
             from.trial.check::<Self>(args)
         }
     };
 }
 
 /// Little-endian, row-major elements of a type that has its safetensors name.
-#[doc(hidden)]
 #[derive(Clone)]
 pub struct Array {
+    /// Such as `F32`.
     pub dtype: String,
+    /// Its dimensions.
     pub shape: Vec<usize>,
+    /// Its elements.
     pub bytes: Bytes,
 }
 
 /// A call's arguments under their fields' names, and its results under `expected.` and `found.`.
-#[doc(hidden)]
 #[derive(Clone, Default)]
 pub struct Archive {
+    /// The tensors.
     pub arrays: BTreeMap<String, Array>,
+    /// The numbers, flags and formats.
     pub values: Map<String, Value>,
 }
 
@@ -72,6 +83,14 @@ impl Archive {
                 archive.put_cache("found.cache", cache, |block| context.read_kv_uncounted(cache, block))?;
             }
         }
+        for cache in shadow.state.written() {
+            let unknown = vec![f32::NAN; cache.layout().shape.elements()];
+            let expected = |slot| Ok(shadow.state.get(cache, slot).unwrap_or(&unknown).clone());
+            archive.put_state("expected.state", cache, expected)?;
+            if outputs.is_some() {
+                archive.put_state("found.state", cache, |slot| context.read_state_uncounted(cache, slot))?;
+            }
+        }
         Ok(archive)
     }
 
@@ -92,6 +111,14 @@ impl Archive {
                 Array { dtype: "F32".into(), shape, bytes: Bytes::new(blocks.concat()) },
             );
         }
+        Ok(())
+    }
+
+    fn put_state(&mut self, name: &str, cache: &StateCache, read: impl Fn(u32) -> Result<Vec<f32>>) -> Result<()> {
+        let layout = cache.layout();
+        let bytes = Bytes::new((0..layout.slots as u32).map(read).collect::<Result<Vec<_>>>()?.concat());
+        let shape = vec![layout.slots, layout.shape.rows(), layout.shape.cols()];
+        self.arrays.insert(name.to_owned(), Array { dtype: "F32".into(), shape, bytes });
         Ok(())
     }
 
@@ -126,15 +153,16 @@ fn malformed(name: &str, cause: impl std::fmt::Display) -> Error {
     Error::input(format!("the exported argument `{name}`: {cause}"))
 }
 
-#[doc(hidden)]
+/// Where [`exportable!`](crate::exportable) stores arguments.
 pub struct Saver<'a> {
     context: &'a Context,
     shadow: &'a ShadowKv,
     archive: Archive,
 }
 
-#[doc(hidden)]
+/// Where [`exportable!`](crate::exportable) finds them again.
 pub struct Restorer<'a, 'r, 't> {
+    /// The case that checks the call.
     pub trial: &'r mut Trial<'t>,
     archive: &'a Archive,
     kept: &'a Kept,
@@ -145,11 +173,23 @@ pub struct Restorer<'a, 'r, 't> {
 struct Kept(OnceCell<Box<(Box<dyn Any>, Kept)>>);
 
 impl<'a> Restorer<'a, '_, '_> {
+    /// The argument of this name, or its default if the call was exported before its op had that argument.
+    pub fn load_or_default<T: Argument<'a> + Default>(&mut self, name: &str) -> Result<T> {
+        let mut stored = self.archive.values.keys().chain(self.archive.arrays.keys());
+        if stored.any(|key| key.split('.').next() == Some(name)) { T::load(name, self) } else { Ok(T::default()) }
+    }
+
     fn keep<T: 'static>(&mut self, value: T) -> Result<&'a T> {
         let (value, rest) = &**self.kept.0.get_or_init(|| Box::new((Box::new(value), Kept::default())));
         self.kept = rest;
         crate::erased::typed(&**value)
     }
+}
+
+/// The case that makes an exported call of `op` again.
+pub fn exported_case(op: &OpEntry, id: &str, archive: Archive) -> Case {
+    let restore = op.restore;
+    Case::new(id, move |trial| restore(&archive, trial))
 }
 
 /// Checks the call in `archive`.

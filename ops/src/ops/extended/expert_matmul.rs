@@ -1,7 +1,9 @@
+use std::collections::BTreeSet;
+
 use super::route_experts::{check_ids, random_ids, read_ids};
 use crate::conformance::{Case, Tolerance, WeightFormat};
 use crate::ops::matmul::{product, rounded};
-use crate::{Error, Host, HostTensor, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole};
+use crate::{Cost, Error, Host, HostTensor, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole};
 
 /// A [`Matmul`](crate::Matmul) for each expert that each token goes to. The output is `[tokens, chosen * outputs]`, and
 /// part `j` of row `t` is `x · weightᵀ` with the weight of expert `ids[t][j]`.
@@ -79,6 +81,13 @@ impl Op for ExpertMatmul {
 
     fn rounded_reference(args: &ExpertMatmulArgs<'_>, host: &mut Host<'_>) -> Result<Option<HostTensor>> {
         products(args, host, true).map(Some)
+    }
+
+    fn cost(args: &ExpertMatmulArgs<'_>, host: &mut Host<'_>) -> Result<Cost> {
+        let chosen = BTreeSet::from_iter(read_ids(host, args.ids, args.experts.len())?);
+        let weights: Vec<_> = chosen.into_iter().map(|id| &args.experts[id]).collect();
+        let flops = 2 * args.ids.shape().elements() as u64 * args.expert_shape().elements() as u64;
+        Ok(Cost::reading(&[args.x]).with_weights(&weights).with_flops(flops))
     }
 
     fn tolerance(_: &ExpertMatmulArgs<'_>) -> Tolerance {

@@ -1,6 +1,7 @@
 //! The ops that families beyond Llama need. They stand apart from the crate's root, so that a glob import of it leaves
 //! a program free to define its own `LayerNorm` or `Gelu`.
 
+mod causal_conv;
 mod expert_matmul;
 mod gelu;
 mod layer_norm;
@@ -10,6 +11,7 @@ mod rope_partial;
 mod route_experts;
 mod scale;
 
+pub use causal_conv::{CausalConv, CausalConvArgs};
 pub use expert_matmul::{ExpertMatmul, ExpertMatmulArgs};
 pub use gelu::{Gelu, GeluArgs, GeluForm};
 pub use layer_norm::{LayerNorm, LayerNormArgs};

@@ -33,7 +33,7 @@ pub(super) fn store<const GPU: bool>(
     step: &Step,
 ) -> Result<()> {
     let (device, storage) = (call.device(), reserved(call, cache, step)?);
-    let slots = call.per_step_by(step, cache.group(), || select(call, step.slot_mapping(cache.group())))?;
+    let slots = call.per_step(step, cache.group(), || select(call, step.slot_mapping(cache.group())))?;
     device.note_write(&storage);
     storage.write(&device.stream, &slots, step.rows(), rows)
 }
@@ -45,7 +45,7 @@ impl<const GPU: bool> Provider<PagedAttention> for OnMlx<GPU> {
     fn run(call: &Call<'_, Mlx<GPU>>, args: &PagedAttentionArgs<'_>) -> Result<Array> {
         let (device, cache) = (call.device(), reserved(call, args.cache, args.step)?);
         let (stream, sequences, tokens) = (&device.stream, args.step.sequences(), args.step.rows());
-        let views = call.per_step_by(args.step, (args.cache.group(), args.window), || {
+        let views = call.per_step(args.step, (args.cache.group(), args.window), || {
             sequences.iter().map(|sequence| view(call, args, sequence)).collect::<Result<Vec<_>>>()
         })?;
 

@@ -76,7 +76,7 @@ pub(super) fn rotate_by_table<const GPU: bool>(
     let half = |split: &Array, index: usize| stream.slice(split, 2, index..index + 1);
 
     // The two columns of each pair's rotation matrix, each `[tokens, 1, 2, head_dim / 2]`.
-    let columns = call.per_step_by(step, Table(call.tensor(table)?.clone()), || {
+    let columns = call.per_step(step, Table(call.tensor(table)?.clone()), || {
         let cos_sin = split(&select(call, step.positions())?.read(stream, &sized(call, table)?, 0)?, 1)?;
         let minus_sin = stream.apply(Unary::Negative, &half(&cos_sin, 1)?)?;
         let minus_sin_cos = stream.concatenate(&[minus_sin, half(&cos_sin, 0)?], 2)?;
@@ -105,7 +105,7 @@ pub(super) fn rotate_by_frequencies<const GPU: bool>(
     step: &Step,
 ) -> Result<Array> {
     let (stream, tokens, head_dim) = (&call.device().stream, step.rows(), frequencies.head_dim());
-    let angles = call.per_step_by(step, frequencies.clone(), || {
+    let angles = call.per_step(step, frequencies.clone(), || {
         let (inverse, factor) = (frequencies.inverse_frequencies(), frequencies.attention_factor());
         Ok(Angles {
             positions: upload_ids(call, step.positions())?,

@@ -56,7 +56,7 @@ impl StepInput<Tenstorrent> for Reach {
 
 /// A layer attends once, so the programs from one call to the next are a layer's.
 fn count_layer(call: &Call<'_>, step: &Step) -> Result<()> {
-    let (device, last) = (call.device(), call.per_step_by(step, NAME, || Ok(Cell::new(None)))?);
+    let (device, last) = (call.device(), call.per_step(step, NAME, || Ok(Cell::new(None)))?);
     let now = device.chip.traffic().launches;
     let most = last.get().map(|(then, most): (u64, Option<u64>)| most.unwrap_or(0).max(now - then));
     most.inspect(|&most| device.tally.layer_programs.set(most));

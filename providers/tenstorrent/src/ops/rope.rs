@@ -126,7 +126,7 @@ pub fn rotation(call: &Call<'_>, step: &Step, angles: Angles<'_>, head_dim: usiz
             (Buffer::clone(&*call.step_input(step, DirectAngles(frequencies.clone()))?), frequencies.head_dim())
         }
     };
-    call.per_step_by(step, (source.clone(), head_dim), || {
+    call.per_step(step, (source.clone(), head_dim), || {
         let rows = match angles {
             Angles::Table(_) => source.lookup(&*call.step_input(step, RowNumbers::Positions)?)?,
             Angles::Direct(_) => source,

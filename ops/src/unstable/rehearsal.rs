@@ -2,11 +2,11 @@
 
 use std::any::Any;
 
-use super::Operands;
-use crate::conformance::{Deviation, Expected, ShadowKv};
+use super::ShadowKv;
+use crate::conformance::{Deviation, Expected};
 use crate::observer::{AnyCall, TypedCall};
 use crate::selector::{Declines, Spec};
-use crate::{Context, Decline, HOST_PROVIDER, Op, Output, Result, Site, Tensor};
+use crate::{Context, Cost, Decline, HOST_PROVIDER, Op, Output, Result, Site, Tensor};
 
 /// The name of the way to run a fused op that is its decomposition.
 pub const PARTS: &str = "parts";
@@ -19,7 +19,7 @@ pub struct Way {
     pub refusal: Option<Decline>,
 }
 
-/// A call with valid arguments. No op changes anything but a cache, and that always alike, so it may run many times.
+/// A call with valid arguments. No op changes anything but a cache, so it may run many times.
 pub struct Rehearsal<'a> {
     context: &'a Context,
     op: &'static str,
@@ -33,6 +33,13 @@ pub struct Rehearsal<'a> {
 pub struct Answer {
     expected: Expected,
     shadow: ShadowKv,
+}
+
+impl Answer {
+    /// Whether it holds for a call that runs twice in a row, as it does unless the call advances a state.
+    pub fn holds_when_repeated(&self) -> bool {
+        self.shadow.state.journal.is_empty()
+    }
 }
 
 impl<O: Op> Site<O> {
@@ -95,9 +102,9 @@ impl Rehearsal<'_> {
         self.call.arguments()
     }
 
-    /// What it reads.
-    pub fn operands(&self) -> Result<Operands> {
-        self.call.operands(self.context)
+    /// What it reads, and the work that it takes.
+    pub fn cost(&self) -> Result<Cost> {
+        self.call.cost(self.context)
     }
 
     /// In the selector's order, so the first with no refusal is the one that will run.
@@ -119,6 +126,9 @@ impl Rehearsal<'_> {
 
     /// Takes back what the call has stored in caches, so that one way's write cannot stand in for the next one's.
     pub fn undo(&self, answer: &Answer) -> Result<()> {
+        for (cache, slot, before) in answer.shadow.state.journal.iter().rev() {
+            before.iter().try_for_each(|before| self.context.write_state_uncounted(cache, *slot, before))?;
+        }
         answer.shadow.journal.iter().rev().try_for_each(|write| match &write.before {
             Some(before) => self.context.write_kv_uncounted(&write.cache, write.block, before),
             None => Ok(()),
