@@ -4,10 +4,14 @@
 """
 
 import random
+import re
+import sys
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -19,6 +23,8 @@ COLUMNS = 16
 UNIT = 1e-4
 # The features that share a scale when activations are rounded to 8 bits.
 GROUP = 32
+# Models hand their convolutions to this function, and never call those modules themselves.
+CONVOLVE = "causal_conv1d_forward"
 
 
 @dataclass
@@ -44,7 +50,10 @@ def sample(value: Any, tokens: int) -> Sample | None:
     """`None` unless `value` holds floats for each token, as ids and one expert's rows do not."""
     if not isinstance(value, torch.Tensor) or not value.is_floating_point():
         return None
-    if value.dim() < 2 or tokens not in value.shape[:-1]:
+    if value.dim() == 2 and len(value) % tokens == 0:
+        # A gated norm takes a row for each head of each token.
+        value = value.reshape(tokens, -1)
+    if tokens not in value.shape[:-1]:
         return None
     rows = value.movedim(value.shape.index(tokens), 0).reshape(tokens, -1)
     values = rows[:, columns(rows.shape[1])].double()
@@ -54,10 +63,20 @@ def sample(value: Any, tokens: int) -> Sample | None:
 
 def find_layers(model: Any) -> list[str]:
     """The names of the decoder's layers, which are the items of its outermost list."""
+    inside = set(model.get_decoder().modules())
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.ModuleList):
+        if isinstance(module, torch.nn.ModuleList) and module in inside:
             return [f"{name}.{index}" for index in range(len(module))]
     return []
+
+
+def weighted_modules(model: Any) -> dict[str, Any]:
+    """The modules that own weights. One expert of a list sees only some tokens, so it is none."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if list(module.parameters(recurse=False)) and not re.search(r"experts\.\d", name)
+    }
 
 
 def round_to_8_bits(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
@@ -78,38 +97,44 @@ def trace(
     Keys and values are rounded to `kv`, and those modules' results to `outputs`. With `packed`,
     the input of each projection is rounded to 8 bits.
     """
-    layers = find_layers(model)
+    layers, weighted = find_layers(model), weighted_modules(model)
+    names = {module: name for name, module in weighted.items()}
     samples: dict[Place, Sample] = {}
 
-    def look(name: str, _: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+    def look(name: str, module: Any, inputs: Any, named: dict[str, Any], output: Any) -> Any:
         if isinstance(output, torch.Tensor):
             output = output.to(outputs).float()
+        seen = {"input": inputs[0] if inputs else named.get("hidden_states"), "output": output}
         if name in layers:
-            seen = {"output": output[0] if isinstance(output, tuple) else output}
-        else:
-            # What a router's tuple holds differs from family to family, so it is left out.
-            seen = {"input": inputs[0] if inputs else None, "output": output}
+            del seen["input"]
+        # What a router's tuple holds differs from family to family, so it is left out.
+        if isinstance(output, tuple) and (name in layers or hasattr(module, "o_proj")):
+            seen["output"] = output[0]
         for side, value in seen.items():
             if found := sample(value, len(prompt)):
                 samples.setdefault((name, side), found)
         return output
+
+    def convolve(plain: Any, module: Any, x: torch.Tensor, *rest: Any, **named: Any) -> Any:
+        return look(names[module], module, (x.mT,), {}, plain(module, x, *rest, **named).mT).mT
 
     cache = transformers.DynamicCache(config=model.config)
     store = cache.update
     cache.update = lambda keys, values, *rest, **named: store(
         keys.to(kv).float(), values.to(kv).float(), *rest, **named
     )
-    hooks = [
-        module.register_forward_hook(partial(look, name))
-        for name, module in model.named_modules()
-        if name in layers or list(module.parameters(recurse=False))
-    ]
-    linears = (it for it in model.modules() if packed and isinstance(it, torch.nn.Linear))
-    hooks += [linear.register_forward_pre_hook(round_to_8_bits) for linear in linears]
-    logits = model(torch.tensor([prompt]), cache=cache, use_cache=True).logits
-    for hook in hooks:
-        hook.remove()
-    look("logits", None, (), logits)
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name in layers or name in weighted:
+                hook = module.register_forward_hook(partial(look, name), with_kwargs=True)
+                hooks.enter_context(hook)
+            if packed and isinstance(module, torch.nn.Linear):
+                hooks.enter_context(module.register_forward_pre_hook(round_to_8_bits))
+        source = sys.modules[type(model.get_decoder()).__module__]
+        if plain := getattr(source, CONVOLVE, None):
+            hooks.enter_context(patch.object(source, CONVOLVE, partial(convolve, plain)))
+        logits = model(torch.tensor([prompt]), cache=cache, use_cache=True).logits
+    look("logits", None, (), {}, logits)
     return samples
 
 
@@ -138,10 +163,16 @@ def noise(exact: Sample, rounded: Sample) -> float:
     return float(f"{errors.nan_to_num(1.0, 1.0).quantile(0.9):.2g}")
 
 
+def left_out(model: Any, recorded: dict[str, Any]) -> list[str]:
+    """The modules with weights that have no sample, with `N` for the number of a layer."""
+    missing = weighted_modules(model).keys() - {module["name"] for module in recorded["modules"]}
+    return sorted({re.sub(r"\.\d+\b", ".N", name) for name in missing})
+
+
 def record(
-    model: Any, prompt: list[int], stored: Iterable[tuple[str, torch.Tensor]], packed: bool
+    model: Any, prompt: list[int], names: dict[int, list[str]], packed: bool
 ) -> dict[str, Any]:
-    """The content of activations.json, but for its provenance. `packed` weights add noise."""
+    """The samples of one prompt, given the `stored_names`. `packed` weights add noise."""
     exact = trace(model, prompt, torch.float32, torch.float32)
     full = trace(model, prompt, torch.float16, torch.float32)
     reduced = trace(model, prompt, torch.bfloat16, torch.bfloat16, packed)
@@ -170,7 +201,7 @@ def record(
             )
 
     logits = sides.pop("logits")["output"]
-    layers, names = find_layers(model), stored_names(model, stored)
+    layers = find_layers(model)
 
     def describe(name: str) -> dict[str, Any]:
         around = (i for i, layer in enumerate(layers) if f"{name}.".startswith(f"{layer}."))
