@@ -113,9 +113,14 @@ impl Trial<'_> {
 
     /// The `bf16` scales of a norm, near 1.
     pub(crate) fn norm_weight(&mut self, len: usize) -> Result<Weight> {
-        let scales = self.values(len, 0.25).into_iter().map(|value| 1.0 + value);
-        let scales = HostTensor::from_floats(Shape::new(1, len), DType::BF16, scales)?;
-        self.weight_of(HostWeight::Dense(scales), WeightRole::Vector)
+        let scales = self.values(len, 0.25).into_iter().map(|value| 1.0 + value).collect();
+        self.vector_of(DType::BF16, scales)
+    }
+
+    /// A weight of one row in the role [`WeightRole::Vector`], with these values rounded to `dtype`.
+    pub fn vector_of(&mut self, dtype: DType, values: Vec<f32>) -> Result<Weight> {
+        let row = HostTensor::from_floats(Shape::new(1, values.len()), dtype, values)?;
+        self.weight_of(HostWeight::Dense(row), WeightRole::Vector)
     }
 
     /// A weight whose values have a deviation near 0.05.

@@ -29,6 +29,8 @@ pub use rope_neox::{RopeNeox, RopeNeoxArgs};
 pub use rotation::RopeFrequencies;
 pub use silu_and_mul::{SiluAndMul, SiluAndMulArgs};
 
+use crate::{Error, Result, Shape, Weight, WeightRole};
+
 /// Shapes for the cases of ops that work row by row: one element, and each side of a 32-wide tile.
 const TILE_EDGES: [(usize, usize); 5] = [(1, 1), (1, 31), (31, 33), (32, 32), (33, 65)];
 
@@ -43,4 +45,29 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
         }
     }
     sums.iter().sum::<f64>() + a_rest.iter().zip(b_rest).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>()
+}
+
+fn sigmoid(x: f32) -> f64 {
+    1.0 / (1.0 + f64::from(-x).exp())
+}
+
+fn soft_capped(x: f64, cap: f32) -> f64 {
+    f64::from(cap) * (x / f64::from(cap)).tanh()
+}
+
+#[inline]
+fn check_positive(argument: &str, value: f32) -> Result<()> {
+    if value.is_finite() && value > 0.0 {
+        return Ok(());
+    }
+    Err(Error::input(format!("`{argument}` is {value}, expected a finite number above 0")))
+}
+
+/// Checks that `weight`, if there is one, is a vector of `len` elements.
+#[inline]
+fn check_vector(argument: &'static str, weight: Option<&Weight>, len: usize) -> Result<()> {
+    match weight.map(|weight| weight.shape_for(argument, WeightRole::Vector)).transpose()? {
+        Some(shape) if shape != Shape::new(1, len) => Err(Error::shape(argument, shape, Shape::new(1, len))),
+        _ => Ok(()),
+    }
 }

@@ -52,20 +52,7 @@ impl Op for ReshapeAndCache {
 
     fn reference(args: &ReshapeAndCacheArgs<'_>, host: &mut Host<'_>) -> Result<()> {
         let (keys, values) = (host.tensor(args.keys)?, host.tensor(args.values)?);
-        let (block_size, width) = (args.cache.layout().block_size, args.cache.layout().width());
-        let mut by_block = BTreeMap::<usize, Vec<_>>::new();
-        for (row, &slot) in args.slot_mapping().iter().enumerate() {
-            by_block.entry(slot as usize / block_size).or_default().push((row, slot as usize % block_size));
-        }
-        for (block, rows) in by_block {
-            let mut data = host.read_kv(args.cache, block)?;
-            for (row, offset) in rows {
-                keys.read(row * width, &mut data.keys[offset * width..][..width]);
-                values.read(row * width, &mut data.values[offset * width..][..width]);
-            }
-            host.write_kv(args.cache, block, data)?;
-        }
-        Ok(())
+        store(host, args.cache, args.step, &keys.floats(), &values.floats())
     }
 
     fn cost(args: &ReshapeAndCacheArgs<'_>, _: &mut Host<'_>) -> Result<Cost> {
@@ -99,6 +86,24 @@ impl Op for ReshapeAndCache {
             case("chunk", 8, 128, |_| vec![(5, 40)]).real_shape(),
         ]
     }
+}
+
+/// Writes each row of `keys` and `values` to its slot.
+pub(super) fn store(host: &mut Host<'_>, cache: &KvCache, step: &Step, keys: &[f32], values: &[f32]) -> Result<()> {
+    let (block_size, width) = (cache.layout().block_size, cache.layout().width());
+    let mut by_block = BTreeMap::<usize, Vec<_>>::new();
+    for (row, &slot) in step.slot_mapping(cache.group()).iter().enumerate() {
+        by_block.entry(slot as usize / block_size).or_default().push((row, slot as usize % block_size));
+    }
+    for (block, rows) in by_block {
+        let mut data = host.read_kv(cache, block)?;
+        for (row, offset) in rows {
+            data.keys[offset * width..][..width].copy_from_slice(&keys[row * width..][..width]);
+            data.values[offset * width..][..width].copy_from_slice(&values[row * width..][..width]);
+        }
+        host.write_kv(cache, block, data)?;
+    }
+    Ok(())
 }
 
 /// One step that writes to each KV group in turn. `spans` gives each sequence's first position and number of tokens,

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::check_positive;
 use crate::conformance::{Case, Tolerance, Trial};
 use crate::{Error, Result, Shape, Step, Tensor};
 
@@ -17,12 +18,13 @@ pub struct RopeFrequencies {
 }
 
 impl RopeFrequencies {
-    /// One positive frequency for each pair of a head's features.
+    /// One frequency for each pair of a head's features. A pair whose frequency is 0 does not turn.
     pub fn new(inverse_frequencies: Vec<f32>, attention_factor: f32) -> Result<Self> {
-        let positive = |value: &f32| value.is_finite() && *value > 0.0;
-        if inverse_frequencies.is_empty() || !inverse_frequencies.iter().chain([&attention_factor]).all(positive) {
-            return Err(Error::input("RoPE needs frequencies and an attention factor that are finite and above 0"));
+        let is_valid = |frequency: &f32| frequency.is_finite() && *frequency >= 0.0;
+        if inverse_frequencies.is_empty() || !inverse_frequencies.iter().all(is_valid) {
+            return Err(Error::input("RoPE needs frequencies that are finite, and 0 or more"));
         }
+        check_positive("attention_factor", attention_factor)?;
         Ok(Self { inverse_frequencies: inverse_frequencies.into(), attention_factor })
     }
 
@@ -112,6 +114,13 @@ pub(super) fn cases(check: fn(&mut Trial<'_>, &Tensor, &RopeFrequencies, &Step) 
         case("chunk-33", 1, 96, &[(31, 33)]),
         case("wide-head", 2, 256, &[(40, 3)]),
         case("scaled", 2, 64, &[(500, 5)]),
+        Case::new("h2-d64-still-pairs", move |trial| {
+            let mut frequencies = RopeFrequencies::for_case(64, false)?.inverse_frequencies().to_vec();
+            frequencies[8..].fill(0.0);
+            let step = trial.step(&trial.moved(&[(500, 5)]))?;
+            let x = trial.tensor(step.rows(), 128, 1.0)?;
+            check(trial, &x, &RopeFrequencies::new(frequencies, 1.0)?, &step)
+        }),
         case("position-131071", 1, 32, &[(131_070, 2)]),
         case("decode", 9, 64, &[(301, 1)]).real_shape(),
         case("ragged", 3, 64, &[(0, 40), (257, 1), (4095, 3), (7, 1)]).real_shape(),

@@ -1,16 +1,15 @@
-//! The providers of [`opsel_ops::extended`].
+//! The providers of [`opsel_ops::extended`], but for those of mixtures and of recurrent layers.
 
 use opsel_ops::extended::*;
-use opsel_ops::{Call, Decline, Error, Result, Shape, Tensor};
+use opsel_ops::{Call, Result, Shape};
 
-use crate::kernels::{extended, matmul, rowwise};
-use crate::panels::Format;
+use crate::kernels::{extended, latent, rowwise};
 use crate::providers::{CpuOp, by_rows, look_up};
-use crate::simd::Simd;
+use crate::simd::{LANES, Simd};
 use crate::{Cpu, CpuTensor};
 
 #[inline(always)]
-fn row_of<T>(values: &[T], row: usize, cols: usize) -> &[T] {
+pub(crate) fn row_of<T>(values: &[T], row: usize, cols: usize) -> &[T] {
     &values[row * cols..][..cols]
 }
 
@@ -80,90 +79,115 @@ impl CpuOp for RopePartial {
     }
 }
 
-impl CpuOp for RouteExperts {
-    fn run<S: Simd>(_: S, call: &Call<'_, Cpu>, args: &RouteExpertsArgs<'_>) -> Result<CpuTensor> {
-        let mut out = call.device().ids(args.logits.rows() * args.chosen)?;
-        let rows = call.tensor(args.logits)?.values().chunks(args.logits.cols());
-        for (logits, best) in rows.zip(out.ids_mut().chunks_mut(args.chosen)) {
-            // An insertion sort that forgets whatever falls off its end.
-            for (id, &logit) in logits.iter().enumerate() {
-                let held = id.min(best.len());
-                let rank = held - best[..held].iter().rev().take_while(|&&it| logits[it as usize] < logit).count();
-                if rank < best.len() {
-                    best[rank..].rotate_right(1);
-                    best[rank] = id as u32;
-                }
-            }
-        }
-        Ok(out)
-    }
-}
-
-fn expert_ids<'t>(call: &Call<'_, Cpu>, ids: &'t Tensor, experts: usize) -> Result<&'t [u32]> {
-    let ids = call.tensor(ids)?.ids();
-    match ids.iter().find(|&&id| id as usize >= experts) {
-        None => Ok(ids),
-        Some(id) => Err(Error::input(format!("`ids` names expert {id}, but there are {experts}"))),
-    }
-}
-
-impl CpuOp for ExpertMatmul {
-    const MULTIPLIES: bool = true;
-
-    fn accepts(args: &ExpertMatmulArgs<'_>) -> Result<(), Decline> {
-        let has_kernels = args.experts.iter().all(|expert| Format::of(expert.host()).is_some());
-        Decline::unless(has_kernels, "no kernel for this weight format")
-    }
-
-    /// Gathers the tokens of each chosen expert, so that it is read once, by the kernel of an ordinary matmul.
-    fn run<S: Simd>(s: S, call: &Call<'_, Cpu>, args: &ExpertMatmulArgs<'_>) -> Result<CpuTensor> {
-        let (cpu, x, ids) =
-            (call.device(), call.tensor(args.x)?.values(), expert_ids(call, args.ids, args.experts.len())?);
-        let (outputs, inputs) = (args.expert_shape().rows(), args.expert_shape().cols());
-        let (mut order, mut out) = (cpu.ids(ids.len())?, cpu.floats(ids.len() * outputs)?);
-        order.ids_mut().iter_mut().zip(0..).for_each(|(slot, index)| *slot = index);
-        order.ids_mut().sort_unstable_by_key(|&index| ids[index as usize]);
-        for served in order.ids().chunk_by(|&a, &b| ids[a as usize] == ids[b as usize]) {
-            let (mut rows, mut products) = (cpu.floats(served.len() * inputs)?, cpu.floats(served.len() * outputs)?);
-            for (row, &index) in rows.values_mut().chunks_mut(inputs).zip(served) {
-                row.copy_from_slice(&x[args.input_start(index as usize)..][..inputs]);
-            }
-            let expert = call.weight(&args.experts[ids[served[0] as usize] as usize])?;
-            matmul::matmul(s, cpu, rows.values(), expert.matrix()?, products.values_mut())?;
-            for (product, &index) in products.values().chunks(outputs).zip(served) {
-                out.values_mut()[index as usize * outputs..][..outputs].copy_from_slice(product);
-            }
-        }
-        Ok(out)
-    }
-}
-
-impl CpuOp for MixExperts {
-    fn run<S: Simd>(s: S, call: &Call<'_, Cpu>, args: &MixExpertsArgs<'_>) -> Result<CpuTensor> {
-        let (outputs, logits) = (call.tensor(args.outputs)?.values(), call.tensor(args.logits)?.values());
-        let (experts, chosen, normalise) = (args.logits.cols(), args.ids.cols(), args.normalise);
-        let ids = expert_ids(call, args.ids, experts)?;
+impl CpuOp for ScaleByPosition {
+    fn run<S: Simd>(s: S, call: &Call<'_, Cpu>, args: &ScaleByPositionArgs<'_>) -> Result<CpuTensor> {
+        let (x, cols) = (call.tensor(args.x)?.values(), args.x.cols());
+        let factors: Vec<_> = args.step.positions().iter().map(|&position| args.factor(position)).collect();
         by_rows(
             s,
             call.device(),
-            Shape::new(args.ids.rows(), args.features()),
+            args.x.shape(),
             #[inline(always)]
-            |token, out| {
-                let (logits, ids) = (row_of(logits, token, experts), row_of(ids, token, chosen));
-                let of_chosen = ids.iter().map(|&id| logits[id as usize]);
-                let (top, total) =
-                    if normalise { softmax_terms(of_chosen.clone()) } else { softmax_terms(logits.iter().copied()) };
-                out.fill(0.0);
-                for (index, logit) in (token * chosen..).zip(of_chosen) {
-                    extended::add_scaled(s, row_of(outputs, index, out.len()), (logit - top).exp() / total, out);
-                }
+            |row, out| extended::scale(s, row_of(x, row, cols), factors[row], out),
+        )
+    }
+}
+
+impl CpuOp for SliceColumns {
+    fn run<S: Simd>(s: S, call: &Call<'_, Cpu>, args: &SliceColumnsArgs<'_>) -> Result<CpuTensor> {
+        let (x, cols) = (&call.tensor(args.x)?.values()[args.start..], args.x.cols());
+        let copy = |row: usize, out: &mut [f32]| out.copy_from_slice(&x[row * cols..][..out.len()]);
+        by_rows(s, call.device(), Shape::new(args.x.rows(), args.len), copy)
+    }
+}
+
+/// A new tensor of `combine(a[i], b[i])`. Its tasks ignore the rows, so that threads share even one long row.
+#[inline(always)]
+fn elementwise<S: Simd>(
+    s: S,
+    cpu: &Cpu,
+    [a, b]: [&[f32]; 2],
+    combine: impl Fn(S::F, S::F) -> S::F + Sync + Copy,
+) -> Result<CpuTensor> {
+    const RUN: usize = 64 * LANES;
+    let mut out = cpu.floats(a.len())?;
+    rowwise::for_each_row(
+        s,
+        cpu.pool(),
+        out.values_mut(),
+        RUN,
+        #[inline(always)]
+        |run, out| rowwise::zip_with(s, &a[run * RUN..], &b[run * RUN..], out, combine),
+    );
+    Ok(out)
+}
+
+impl CpuOp for SoftCap {
+    fn run<S: Simd>(s: S, call: &Call<'_, Cpu>, args: &SoftCapArgs<'_>) -> Result<CpuTensor> {
+        let (x, cap) = (call.tensor(args.x)?.values(), args.cap);
+        elementwise(
+            s,
+            call.device(),
+            [x, x],
+            #[inline(always)]
+            move |x, _| extended::soft_cap(s, x, cap),
+        )
+    }
+}
+
+impl CpuOp for ClampedSwiglu {
+    fn run<S: Simd>(s: S, call: &Call<'_, Cpu>, args: &ClampedSwigluArgs<'_>) -> Result<CpuTensor> {
+        let (alpha, limit) = (args.alpha, args.limit);
+        elementwise(
+            s,
+            call.device(),
+            [call.tensor(args.gate)?.values(), call.tensor(args.up)?.values()],
+            #[inline(always)]
+            move |gate, up| extended::clamped_swiglu(s, gate, up, alpha, limit),
+        )
+    }
+}
+
+impl CpuOp for Multiply {
+    fn run<S: Simd>(s: S, call: &Call<'_, Cpu>, args: &MultiplyArgs<'_>) -> Result<CpuTensor> {
+        let (x, by, sigmoid) = (call.tensor(args.x)?.values(), call.tensor(args.by)?.values(), args.sigmoid);
+        if by.len() == x.len() {
+            return elementwise(
+                s,
+                call.device(),
+                [x, by],
+                #[inline(always)]
+                move |x, by| s.mul(x, if sigmoid { extended::sigmoid(s, by) } else { by }),
+            );
+        }
+        by_rows(
+            s,
+            call.device(),
+            args.x.shape(),
+            #[inline(always)]
+            |row, out| {
+                let factor = if sigmoid { extended::exact_sigmoid(by[row]) } else { by[row] };
+                extended::scale(s, row_of(x, row, out.len()), factor, out);
             },
         )
     }
 }
 
-/// The largest logit, and the sum of the exponentials once that is subtracted.
-fn softmax_terms(logits: impl Iterator<Item = f32> + Clone) -> (f32, f32) {
-    let top = logits.clone().fold(f32::NEG_INFINITY, f32::max);
-    (top, logits.map(|logit| (logit - top).exp()).sum())
+impl CpuOp for LatentAttention {
+    fn run<S: Simd>(s: S, call: &Call<'_, Cpu>, args: &LatentAttentionArgs<'_>) -> Result<CpuTensor> {
+        let (cpu, half, mut cache) = (call.device(), args.cache.layout().head_dim, call.kv_mut(args.cache)?);
+        let latents = call.tensor(args.latents)?.values().chunks(args.rank());
+        let entries = latents.zip(call.tensor(args.rope_keys)?.values().chunks(args.rope_dim()));
+        let (mut keys, mut values) = (cpu.floats(args.step.rows() * half)?, cpu.floats(args.step.rows() * half)?);
+        let halves = keys.values_mut().chunks_mut(half).zip(values.values_mut().chunks_mut(half));
+        for ((latent, rope_key), (key, value)) in entries.zip(halves) {
+            key.iter_mut().chain(value).zip(latent.iter().chain(rope_key)).for_each(|(to, from)| *to = *from);
+        }
+        cache.store(s, cpu, args.step.slot_mapping(args.cache.group()), keys.values(), values.values())?;
+
+        let queries = [call.tensor(args.queries)?.values(), call.tensor(args.rope_queries)?.values()];
+        let mut out = cpu.floats(queries[0].len())?;
+        latent::attend(s, cpu, args, queries, &cache, out.values_mut())?;
+        Ok(out)
+    }
 }

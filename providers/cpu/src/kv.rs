@@ -23,7 +23,8 @@ pub(crate) const BLOCK: usize = LANES;
 /// Fewer key elements than this are stored by the caller alone.
 const SERIAL_STORE: usize = 1 << 10;
 
-/// One layer's keys and values on the [`Cpu`].
+/// One layer's keys and values on the [`Cpu`]. A provider reads them in place with [`CpuKvCache::keys`] and
+/// [`CpuKvCache::values`].
 pub struct CpuKvCache {
     /// Each head's blocks, as far as the highest that has been written.
     heads: Vec<Vec<Option<Region>>>,
@@ -113,17 +114,14 @@ impl CpuKvCache {
     }
 
     pub(crate) fn read(&self, block: usize) -> KvBlock {
-        if let Some(blocks) = &self.f32_blocks {
-            return blocks.block(block).clone();
-        }
         let mut data = KvBlock::new(Vec::new(), Vec::new());
-        let (features, widen) = (0..self.layout.head_dim, |bits| f16::from_bits(bits).to_f32());
         for token in 0..BLOCK {
             for head in 0..self.layout.kv_heads {
-                let (keys, values) = self.block(head, block);
-                let values = values[token * self.head_vectors..].as_flattened();
-                data.keys.extend(features.clone().map(|feature| widen(keys[feature][token])));
-                data.values.extend(features.clone().map(|feature| widen(values[feature])));
+                for (view, row) in
+                    [(self.keys(block, head), &mut data.keys), (self.values(block, head), &mut data.values)]
+                {
+                    row.extend((0..self.layout.head_dim).map(|feature| view.get(token, feature)));
+                }
             }
         }
         data

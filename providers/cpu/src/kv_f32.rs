@@ -3,7 +3,7 @@
 use opsel_ops::{KvBlock, KvLayout, PagedAttentionArgs};
 
 use crate::Cpu;
-use crate::kernels::extended::add_scaled;
+use crate::kernels::extended::{add_scaled, soft_cap};
 use crate::kv::BLOCK;
 use crate::simd::{LANES, Simd};
 
@@ -44,8 +44,10 @@ impl F32Blocks {
         cpu: &Cpu,
         args: &PagedAttentionArgs<'_>,
         queries: &[f32],
+        sinks: Option<&[f32]>,
         out: &mut [f32],
     ) {
+        let cap = args.soft_cap;
         let (layout, heads, factor) = (*args.cache.layout(), args.heads(), args.scale);
         let (width, head_dim) = (layout.width(), layout.head_dim);
         let mut tokens = Vec::new();
@@ -69,6 +71,12 @@ impl F32Blocks {
                         for token in seen.clone() {
                             weights[token] = factor * dot(s, query, &block.keys[token * width + head_start..]);
                         }
+                        if let Some(cap) = cap {
+                            s.store_some(
+                                soft_cap(s, s.load_some(&weights[seen.clone()], 0.0), cap),
+                                &mut weights[seen.clone()],
+                            );
+                        }
                         let scores = s.load(&weights);
                         let earlier = top;
                         top = s.reduce_max(s.max(s.splat(top), scores));
@@ -80,7 +88,7 @@ impl F32Blocks {
                             add_scaled(s, &block.values[token * width + head_start..], weights[token], out);
                         }
                     }
-                    rescale(out, 1.0 / total);
+                    rescale(out, 1.0 / (total + sinks.map_or(0.0, |sinks| (sinks[task % heads] - top).exp())));
                 },
             );
         });

@@ -25,6 +25,7 @@ trait Tier: Simd {
 pub(crate) trait CpuOp: Op {
     /// Whether it multiplies by a matrix. Otherwise tiers with the same float instructions share its code.
     const MULTIPLIES: bool = false;
+    const FEATURES: &'static [Feature] = &[];
 
     fn accepts(_args: &Self::Args<'_>) -> Result<(), Decline> {
         Ok(())
@@ -39,6 +40,7 @@ impl<S: Tier, O: CpuOp> Provider<O> for Tiered<S> {
     type Device = Cpu;
     const NAME: &'static str = S::NAME;
     const PRIORITY: i32 = S::PRIORITY;
+    const FEATURES: &'static [Feature] = O::FEATURES;
 
     fn available(_: &Cpu) -> Result<(), Unavailable> {
         S::detect().map(drop).ok_or_else(|| Unavailable::new(format!("this CPU lacks {}", S::NEEDS)))
@@ -66,6 +68,7 @@ macro_rules! tier {
             Tiered<$tier>: Add, Embedding, GatherRows, GreedyArgmax, Matmul, PagedAttention, ReshapeAndCache, RmsNorm,
             RopeCosSinCache, RopeFromCache, RopeNeox, SiluAndMul,
             CausalConv, ExpertMatmul, Gelu, LayerNorm, MixExperts, PositionEmbedding, RopePartial, RouteExperts, Scale,
+            ClampedSwiglu, GatedDeltaRule, HeadMatmul, LatentAttention, Multiply, ScaleByPosition, SliceColumns, SoftCap,
             AddNorm, GatedProjection, Projections, RotateAndCache,
         );
     };
@@ -94,6 +97,12 @@ pub(crate) fn by_rows<S: Simd>(
     Ok(out)
 }
 
+/// The elements of an optional weight in the role [`WeightRole::Vector`].
+#[inline]
+pub(crate) fn vector<'w>(call: &Call<'_, Cpu>, weight: Option<&'w Weight>) -> Result<Option<&'w [f32]>> {
+    weight.map(|weight| call.weight(weight)?.vector()).transpose()
+}
+
 #[inline]
 pub(crate) fn has_kernels<'a>(weights: impl IntoIterator<Item = &'a Weight>) -> Result<(), Decline> {
     let known = weights.into_iter().all(|weight| Format::of(weight.host()).is_some());
@@ -117,10 +126,12 @@ impl CpuOp for Matmul {
 }
 
 impl CpuOp for PagedAttention {
+    const FEATURES: &'static [Feature] = &[Self::SOFT_CAP, Self::SINKS];
+
     fn run<S: Simd>(s: S, call: &Call<'_, Cpu>, args: &PagedAttentionArgs<'_>) -> Result<CpuTensor> {
         let (queries, cache) = (call.tensor(args.queries)?.values(), call.kv(args.cache)?);
         let mut out = call.device().floats(queries.len())?;
-        attention::attend(s, call.device(), args, queries, &cache, out.values_mut())?;
+        attention::attend(s, call.device(), args, queries, vector(call, args.sinks)?, &cache, out.values_mut())?;
         Ok(out)
     }
 }

@@ -10,6 +10,7 @@ use std::ops::Range;
 use opsel_ops::{BlockTable, PagedAttentionArgs, Result};
 
 use super::dense::accumulate;
+use super::extended::soft_cap;
 use crate::kv::BLOCK;
 use crate::pool::Disjoint;
 use crate::scratch::with_scratch;
@@ -61,6 +62,8 @@ struct Attention<'a, S> {
     out: Disjoint<'a, f32>,
     scale: f32,
     window: usize,
+    soft_cap: Option<f32>,
+    sinks: Option<&'a [f32]>,
     /// Query heads for each KV head.
     group: usize,
 }
@@ -70,15 +73,17 @@ pub(crate) fn attend<S: Simd>(
     cpu: &Cpu,
     args: &PagedAttentionArgs<'_>,
     queries: &[f32],
+    sinks: Option<&[f32]>,
     cache: &CpuKvCache,
     out: &mut [f32],
 ) -> Result<()> {
     if let Some(blocks) = &cache.f32_blocks {
-        blocks.attend(s, cpu, args, queries, out);
+        blocks.attend(s, cpu, args, queries, sinks, out);
         return Ok(());
     }
     let (group, window) = (args.heads() / cache.layout.kv_heads, args.window.unwrap_or(usize::MAX));
-    let attention = Attention { s, queries, cache, out: Disjoint::new(out), scale: args.scale, window, group };
+    let (out, scale, soft_cap) = (Disjoint::new(out), args.scale, args.soft_cap);
+    let attention = Attention { s, queries, cache, out, scale, window, soft_cap, sinks, group };
     let (mut tiles, mut work) = (Vec::new(), 0);
     for sequence in args.step.sequences() {
         let (table, count) = (sequence.block_table(args.cache.group()), sequence.rows().len() * group);
@@ -216,7 +221,9 @@ impl<S: Simd> Attention<'_, S> {
             #[inline(always)]
             || {
                 for (number, merged) in tile.numbers.clone().zip(merged.chunks(len)) {
-                    let inverse = s.splat(1.0 / merged[len - 1][TOTAL]);
+                    let (head, summary) = (tile.kv_head * self.group + number % self.group, &merged[len - 1]);
+                    let sink = self.sinks.map_or(0.0, |sinks| (sinks[head] - summary[LARGEST]).exp());
+                    let inverse = s.splat(1.0 / (summary[TOTAL] + sink));
                     // SAFETY: a query is in one tile, and a tile is finished once.
                     let out = unsafe { self.out.slice(self.offset(tile, number), self.cache.layout.head_dim) };
                     for (out, sums) in out.chunks_mut(LANES).zip(merged) {
@@ -272,6 +279,11 @@ impl<S: Simd> Tile for Segment<'_, S> {
                     gather_queries(attention, tile, queries);
                 }
                 score::<S, ROWS, COLS>(s, queries, blocks, scores);
+                if let Some(cap) = attention.soft_cap {
+                    for scores in scores.as_flattened_mut() {
+                        s.store(soft_cap(s, s.load(scores), cap), scores);
+                    }
+                }
                 for (row, number) in tile.numbers.clone().enumerate() {
                     let visible = attention.visible(tile, number);
                     let seen = visible.start.saturating_sub(origin)..visible.end.min(keys.end).saturating_sub(origin);

@@ -76,3 +76,40 @@ fn exact_gelu<S: Simd>(s: S, x: S::F) -> S::F {
     let erfc = s.mul(series, s.exp(s.mul(s.mul(x, x), s.splat(-0.5))));
     s.mul_add(s.mul(magnitude, s.splat(-0.5)), erfc, s.max(zero, x))
 }
+
+#[inline(always)]
+pub(crate) fn sigmoid<S: Simd>(s: S, x: S::F) -> S::F {
+    s.div(s.splat(1.0), s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), x))))
+}
+
+/// The sigmoid of one value, to the last bit.
+#[inline]
+pub(crate) fn exact_sigmoid(x: f32) -> f32 {
+    (1.0 / (1.0 + f64::from(-x).exp())) as f32
+}
+
+#[inline(always)]
+fn clamp<S: Simd>(s: S, x: S::F, limit: f32) -> S::F {
+    s.min(s.splat(limit), s.max(s.splat(-limit), x))
+}
+
+#[inline(always)]
+pub(crate) fn clamped_swiglu<S: Simd>(s: S, gate: S::F, up: S::F, alpha: f32, limit: f32) -> S::F {
+    let gate = s.min(s.splat(limit), gate);
+    s.mul(s.mul(gate, sigmoid(s, s.mul(gate, s.splat(alpha)))), s.add(clamp(s, up, limit), s.splat(1.0)))
+}
+
+/// `cap * tanh(x / cap)`. A tanh made of exponentials would cancel near zero, which is where most scores are. This takes
+/// five terms of Lambert's continued fraction at a quarter of the argument, and doubles that twice.
+#[inline(always)]
+pub(crate) fn soft_cap<S: Simd>(s: S, x: S::F, cap: f32) -> S::F {
+    // From 10 on, a tanh is 1 in f32.
+    let (y, one) = (clamp(s, s.mul(x, s.splat(0.25 / cap)), 2.5), s.splat(1.0));
+    let square = s.mul(y, y);
+    let mut above = s.mul(y, s.mul_add(s.mul_add(square, s.splat(1.0 / 945.0), s.splat(1.0 / 9.0)), square, one));
+    let mut below = s.mul_add(s.mul_add(square, s.splat(1.0 / 63.0), s.splat(4.0 / 9.0)), square, one);
+    for _ in 0..2 {
+        (above, below) = (s.mul(s.add(above, above), below), s.mul_add(above, above, s.mul(below, below)));
+    }
+    s.mul(s.div(above, below), s.splat(cap))
+}

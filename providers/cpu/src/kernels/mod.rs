@@ -3,9 +3,11 @@
 mod affine;
 pub(crate) mod attention;
 mod bf16;
+pub(crate) mod delta_rule;
 mod dense;
 pub(crate) mod extended;
 mod ggml;
+pub(crate) mod latent;
 pub(crate) mod lookup;
 pub(crate) mod matmul;
 pub(crate) mod rowwise;

@@ -53,7 +53,7 @@ pub(crate) fn for_each_row_of_two<S: Simd>(
 
 /// `out[i] = combine(a[i], b[i])`.
 #[inline(always)]
-fn zip_with<S: Simd>(s: S, a: &[f32], b: &[f32], out: &mut [f32], combine: impl Fn(S::F, S::F) -> S::F) {
+pub(crate) fn zip_with<S: Simd>(s: S, a: &[f32], b: &[f32], out: &mut [f32], combine: impl Fn(S::F, S::F) -> S::F) {
     let ((a, a_rest), (b, b_rest)) = (a[..out.len()].as_chunks(), b[..out.len()].as_chunks());
     let (out, out_rest) = out.as_chunks_mut();
     for ((out, a), b) in out.iter_mut().zip(a).zip(b) {
@@ -90,7 +90,7 @@ pub(crate) fn silu_and_mul<S: Simd>(s: S, gate: &[f32], up: &[f32], out: &mut [f
 
 /// `silu(gate) * up`.
 #[inline(always)]
-pub(super) fn gate<S: Simd>(s: S, gate: S::F, up: S::F) -> S::F {
+pub(crate) fn gate<S: Simd>(s: S, gate: S::F, up: S::F) -> S::F {
     s.mul(s.div(gate, s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), gate)))), up)
 }
 
