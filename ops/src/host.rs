@@ -65,7 +65,7 @@ impl<'a> Host<'a> {
                 shadow.adopt(self.context, cache, block)?;
                 return Ok(shadow.read(cache, block));
             }
-            Access::Fallback => self.context.count_to_host(block_bytes(cache)),
+            Access::Fallback => self.context.count_to_host(cache.layout().block_bytes()),
             Access::Resident => {}
         }
         self.context.read_kv_uncounted(cache, block)
@@ -78,7 +78,7 @@ impl<'a> Host<'a> {
                 shadow.write(cache, block, data, cache.layout().dtype);
                 return Ok(());
             }
-            Access::Fallback => self.context.count_to_device(block_bytes(cache)),
+            Access::Fallback => self.context.count_to_device(cache.layout().block_bytes()),
             Access::Resident => {}
         }
         self.context.write_kv_uncounted(cache, block, &data)
@@ -116,8 +116,4 @@ impl<'a> Host<'a> {
         }
         self.context.write_state_uncounted(cache, slots.to, &values)
     }
-}
-
-fn block_bytes(cache: &KvCache) -> u64 {
-    (2 * cache.layout().block_len() * cache.layout().dtype.size()) as u64
 }

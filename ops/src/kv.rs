@@ -36,6 +36,11 @@ impl KvLayout {
     pub fn block_len(&self) -> usize {
         self.block_size * self.width()
     }
+
+    /// The size of one block's keys and values.
+    pub fn block_bytes(&self) -> u64 {
+        (2 * self.block_len() * self.dtype.size()) as u64
+    }
 }
 
 /// One block on the host, in logical order: keys and values are each `[block_size, kv_heads * head_dim]`.

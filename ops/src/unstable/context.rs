@@ -4,9 +4,9 @@ use std::rc::Rc;
 
 use super::Monitor;
 use crate::context::scoped;
-use crate::{Context, ContextOptions, Observer, Result};
+use crate::{Context, ContextOptions, KvBlock, KvCache, Observer, Result, StateCache};
 
-/// The checks' own methods of a [`Context`].
+/// The checks' and the engine's own methods of a [`Context`].
 pub trait InspectContext {
     /// A fresh context with this one's monitor, opened with this one's options after `change`.
     fn reopen(&self, change: impl FnOnce(ContextOptions) -> ContextOptions) -> Result<Context>;
@@ -25,6 +25,12 @@ pub trait InspectContext {
 
     /// Tells `monitor` from now on what the device is doing, unless the context has one already.
     fn monitor(&self, monitor: Rc<dyn Monitor>);
+
+    /// Fills a block with zeros. Providers count on finite values in the slots that nobody uses.
+    fn clear_block(&self, cache: &KvCache, block: u32) -> Result<()>;
+
+    /// The same for a state slot.
+    fn clear_slot(&self, cache: &StateCache, slot: u32) -> Result<()>;
 }
 
 impl InspectContext for Context {
@@ -54,5 +60,15 @@ impl InspectContext for Context {
     fn monitor(&self, monitor: Rc<dyn Monitor>) {
         self.0.watch.monitor.get_or_init(|| monitor);
         self.0.watch.is_on.set(true);
+    }
+
+    fn clear_block(&self, cache: &KvCache, block: u32) -> Result<()> {
+        self.count_to_device(cache.layout().block_bytes());
+        self.write_kv_uncounted(cache, block as usize, &KvBlock::filled(cache.layout(), 0.0))
+    }
+
+    fn clear_slot(&self, cache: &StateCache, slot: u32) -> Result<()> {
+        self.count_to_device(cache.layout().slot_bytes());
+        self.write_state_uncounted(cache, slot, &vec![0.0; cache.layout().shape.elements()])
     }
 }
