@@ -72,6 +72,8 @@ pub struct Context(pub(crate) Rc<State>);
 pub(crate) struct State {
     id: ContextId,
     entry: &'static DeviceEntry,
+    /// What providers keep with [`Call::constant`](crate::Call::constant).
+    pub(crate) constants: RefCell<Vec<Box<dyn Any>>>,
     device: Box<dyn AnyDevice>,
     traits: DeviceTraits,
     pub(crate) options: ContextOptions,
@@ -135,6 +137,7 @@ impl Context {
         let context = Self(Rc::new(State {
             id: unique_id(),
             entry,
+            constants: RefCell::default(),
             precision: Cell::new(traits.precision),
             device,
             traits,
@@ -290,6 +293,11 @@ impl Context {
     /// Waits for all work that has been issued.
     pub fn sync(&self) -> Result<()> {
         self.waiting(|| self.device()?.sync())
+    }
+
+    /// Runs `work`, and gives the seconds that the device spent on what it issued, if it has a clock of its own.
+    pub fn timed(&self, mut work: impl FnMut() -> Result<()>) -> Result<Option<f64>> {
+        self.waiting(|| self.device()?.timed(&mut work))
     }
 
     /// The counts so far.

@@ -121,6 +121,11 @@ pub trait Device: Sized + 'static {
     /// One layer's keys and values.
     type KvCache: 'static;
 
+    /// Where this machine has several that an option chooses among, a line about each, for `opsel devices`.
+    fn adapters() -> Vec<String> {
+        Vec::new()
+    }
+
     /// Opens the device, or returns [`Error::unavailable`] when this machine has none.
     fn open(options: &DeviceOptions) -> Result<Self>;
 
@@ -232,6 +237,11 @@ pub trait Device: Sized + 'static {
     /// op that overtakes the queue: without this it can only put a few products ahead.
     fn stall(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// Runs `work`, and gives the seconds that the device spent on what it issued, if it has a clock of its own.
+    fn timed(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Option<f64>> {
+        work().map(|()| None)
     }
 
     /// Figures of its own for the stats, such as kernels compiled.

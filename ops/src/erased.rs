@@ -53,6 +53,7 @@ pub(crate) trait AnyDevice: Any {
     fn stall(&self) -> Result<()>;
     fn bucket(&self, step: &Step) -> Option<u64>;
     fn record(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Recording>>;
+    fn timed(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Option<f64>>;
     fn counters(&self) -> Vec<(&'static str, u64)>;
     fn close(&self) -> Result<()>;
 }
@@ -145,6 +146,10 @@ impl<D: Device> AnyDevice for D {
 
     fn record(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Recording>> {
         Device::record(self, pass)
+    }
+
+    fn timed(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Option<f64>> {
+        Device::timed(self, work)
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {

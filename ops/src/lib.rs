@@ -25,6 +25,7 @@ mod error;
 pub mod fused;
 mod ggml;
 mod host;
+pub mod kit;
 mod kv;
 mod observer;
 mod op;

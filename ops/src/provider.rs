@@ -156,6 +156,24 @@ impl<'a, D: Device> Call<'a, D> {
         Ok(value)
     }
 
+    /// The device's own form of something that no step changes, such as RoPE's frequencies. `make` runs once for each
+    /// type `T` and `key`, and its result lives as long as the context, so a recording may use it.
+    pub fn constant<K: PartialEq + 'static, T: 'static>(
+        &self,
+        key: K,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<Rc<T>> {
+        let constants = &self.context.0.constants;
+        for (known, value) in constants.borrow().iter().filter_map(|entry| entry.downcast_ref::<(K, Rc<T>)>()) {
+            if *known == key {
+                return Ok(value.clone());
+            }
+        }
+        let value = Rc::new(make()?);
+        constants.borrow_mut().push(Box::new((key, value.clone())));
+        Ok(value)
+    }
+
     /// Uploads what depends only on config and positions, and counts it.
     pub fn upload(&self, tensor: &HostTensor) -> Result<D::Tensor> {
         self.context.door()?;

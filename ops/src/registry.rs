@@ -87,6 +87,7 @@ pub struct DeviceEntry {
     name: &'static str,
     options: &'static [&'static str],
     architectures: Option<&'static [&'static str]>,
+    adapters: fn() -> Vec<String>,
     pub(crate) open: fn(&DeviceOptions) -> Result<Box<dyn AnyDevice>>,
 }
 
@@ -97,6 +98,7 @@ impl DeviceEntry {
             name: D::NAME,
             options: D::OPTIONS,
             architectures: D::ARCHITECTURES,
+            adapters: D::adapters,
             open: |options| Ok(Box::new(D::open(options)?)),
         }
     }
@@ -114,6 +116,11 @@ impl DeviceEntry {
     /// The architectures that it supports, or `None` for any.
     pub fn architectures(&self) -> Option<&'static [&'static str]> {
         self.architectures
+    }
+
+    /// See [`Device::adapters`].
+    pub fn adapters(&self) -> Vec<String> {
+        (self.adapters)()
     }
 }
 

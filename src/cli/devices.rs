@@ -29,6 +29,8 @@ struct Listing {
     /// `null` for any.
     architectures: Option<&'static [&'static str]>,
     options: &'static [&'static str],
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    adapters: Vec<String>,
     #[serde(flatten)]
     fit: Option<Fit>,
 }
@@ -53,6 +55,7 @@ pub(super) fn run(args: &DevicesArgs, flags: &DeviceFlags, out: &mut Output) -> 
         reason: context.err(),
         architectures: device.architectures(),
         options: device.options(),
+        adapters: device.adapters(),
     })?;
     out.result(&json!({ "devices": devices }), || devices.iter().map(describe).collect())?;
     Ok(Exit::Done)
@@ -96,6 +99,7 @@ fn describe(device: &Listing) -> String {
         ("lacks", fit.map(Fit::lacks)),
         ("not listed", fit.filter(|fit| !fit.listed).map(|_| "this model needs --allow-unlisted".into())),
     ];
-    let lines = facts.into_iter().filter_map(|(label, value)| Some(format!("  {label:14} {}\n", value?)));
+    let facts = facts.into_iter().chain(device.adapters.iter().map(|adapter| ("adapter", Some(adapter.clone()))));
+    let lines = facts.filter_map(|(label, value)| Some(format!("  {label:14} {}\n", value?)));
     format!("{}\n{}", device.name, lines.collect::<String>())
 }
