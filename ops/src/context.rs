@@ -16,7 +16,7 @@ use crate::stats::{self, SiteCounts};
 use crate::transfer::Door;
 use crate::{
     ContextOptions, DType, DeviceInfo, Error, ErrorKind, HOST_PROVIDER, HostWeight, KvCache, KvLayout, Op, Precision,
-    REFERENCE_DEVICE, Result, Shape, Site, Stats, Tensor, Weight, WeightRole,
+    REFERENCE_DEVICE, Result, Site, Stats, Tensor, Weight, WeightRole,
 };
 
 pub(crate) type ContextId = u64;
@@ -75,7 +75,7 @@ pub(crate) struct State {
     /// What providers keep with [`Call::constant`](crate::Call::constant).
     pub(crate) constants: RefCell<Vec<Box<dyn Any>>>,
     device: Box<dyn AnyDevice>,
-    traits: DeviceTraits,
+    traits: Cell<DeviceTraits>,
     pub(crate) options: ContextOptions,
     /// In the selector's order, each with the reason why it is unavailable.
     pub(crate) providers: Vec<(&'static ProviderEntry, Option<String>)>,
@@ -140,7 +140,7 @@ impl Context {
             constants: RefCell::default(),
             precision: Cell::new(traits.precision),
             device,
-            traits,
+            traits: Cell::new(traits),
             options: options.clone(),
             providers,
             sites: RefCell::default(),
@@ -154,7 +154,7 @@ impl Context {
             steps: Cell::new(0),
             closed: Cell::new(false),
         }));
-        context.0.traits.check().map_err(|problem| Error::device(format!("device `{}` {problem}", entry.name())))?;
+        traits.check().map_err(|problem| Error::device(format!("device `{}` {problem}", entry.name())))?;
         Ok(context)
     }
 
@@ -181,32 +181,52 @@ impl Context {
     /// The type of float tensors.
     #[inline]
     pub fn activation_dtype(&self) -> DType {
-        self.0.traits.activation_dtype
+        self.0.traits.get().activation_dtype
     }
 
     /// The type of cached keys and values.
     pub fn kv_dtype(&self) -> DType {
-        self.0.traits.kv_dtype
+        self.0.traits.get().kv_dtype
     }
 
     /// The type of the keys and values of a model that asks for `f32`: that, if the device offers it.
     pub fn widest_kv_dtype(&self) -> DType {
-        if self.0.traits.offers_f32_kv { DType::F32 } else { self.kv_dtype() }
+        if self.0.traits.get().offers_f32_kv { DType::F32 } else { self.kv_dtype() }
+    }
+
+    /// Has the device work wholly in `f32` from now on, for a model that runs in nothing less, or says why it cannot.
+    pub fn require_f32(&self, model: &str) -> Result<()> {
+        let (name, device) = (self.device_name(), self.device()?);
+        let lack = || match (self.activation_dtype(), self.device_precision(), self.widest_kv_dtype()) {
+            (DType::F32, Precision::Full, DType::F32) => None,
+            (DType::F32, Precision::Full, kv) => Some(format!("keeps keys and values in {kv}")),
+            (DType::F32, ..) => Some("is in the reduced class".to_owned()),
+            (activations, ..) => Some(format!("has {activations} activations")),
+        };
+        let is_unused = self.0.door.bytes_to_device.get() == 0;
+        if lack().is_some() && is_unused && device.switch_to_f32() {
+            self.0.traits.set(device.traits());
+            self.0.precision.set(self.device_precision());
+        }
+        let Some(lack) = lack() else { return Ok(()) };
+        let advice =
+            if is_unused { "use a device, or device options, that have it" } else { "open a new context for it" };
+        Err(Error::input(format!("{model} gives wrong results in less than f32, and device `{name}` {lack}; {advice}")))
     }
 
     /// Tokens in a KV block.
     pub fn kv_block_size(&self) -> usize {
-        self.0.traits.kv_block_size
+        self.0.traits.get().kv_block_size
     }
 
-    /// The size of the device's own memory, or `None` when it shares the host's.
+    /// The memory that a model may fill, or `None` when that is all of the host's.
     pub fn memory_bytes(&self) -> Option<u64> {
         self.0.device.memory_bytes()
     }
 
-    /// What a weight takes in that memory, where it is not what it takes in the checkpoint.
-    pub fn weight_bytes(&self, shape: Shape, role: WeightRole) -> Option<u64> {
-        self.0.device.weight_bytes(shape, role)
+    /// The most that one tensor, or one layer's keys, may take, if less than all of that memory.
+    pub fn largest_buffer_bytes(&self) -> Option<u64> {
+        self.0.device.largest_buffer_bytes()
     }
 
     /// The device's providers, by op and then in the order that the selector asks them.
@@ -340,7 +360,7 @@ impl Context {
 
     /// The class of a call that reads no weight.
     pub(crate) fn device_precision(&self) -> Precision {
-        self.0.traits.precision
+        self.0.traits.get().precision
     }
 
     pub(crate) fn steps(&self) -> u64 {

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::replay::Recording;
 use crate::{
-    DType, Error, GgmlType, HostState, HostTensor, HostWeight, KvBlock, KvLayout, Result, Shape, StateLayout,
-    StateStore, Step, WeightRole,
+    DType, Error, GgmlType, HostState, HostTensor, HostWeight, KvBlock, KvLayout, PlannedWeight, Result, Shape,
+    StateLayout, StateStore, Step, WeightRole,
 };
 
 /// How exactly a device computes, which decides the limits that its results are held to.
@@ -176,6 +176,12 @@ pub trait Device: Sized + 'static {
         DType::F32
     }
 
+    /// Whether this tensor holds `f32` although its activations are narrower, as a product does that follows
+    /// [`MatmulArgs::makes_logits`](crate::MatmulArgs::makes_logits). Ops that work on each element keep such a type.
+    fn holds_f32(_tensor: &Self::Tensor) -> bool {
+        false
+    }
+
     /// The type of its cached keys and values.
     fn kv_dtype(&self) -> DType {
         self.activation_dtype()
@@ -186,19 +192,32 @@ pub trait Device: Sized + 'static {
         self.kv_dtype() == DType::F32
     }
 
+    /// Moves to the full class, with `f32` activations, keys and values, for a model that runs in nothing less. It is
+    /// asked before any weight or tensor is on the device. A device that says no, or was told to use a narrower type,
+    /// is refused that model.
+    fn switch_to_f32(&self) -> bool {
+        false
+    }
+
     /// Tokens in a KV block.
     fn kv_block_size(&self) -> usize {
         16
     }
 
-    /// The size of its own memory, or `None` when it shares the host's.
+    /// The memory that a model may fill, or `None` when that is all of the host's.
     fn memory_bytes(&self) -> Option<u64> {
         None
     }
 
-    /// What a weight takes in that memory, where it is not what it takes in the checkpoint.
-    fn weight_bytes(&self, _shape: Shape, _role: WeightRole) -> Option<u64> {
+    /// The most that one tensor, or one layer's keys, may take, if less than all of that memory. A weight may be larger:
+    /// the device splits it, or refuses it in [`Device::prepare_weight`].
+    fn largest_buffer_bytes(&self) -> Option<u64> {
         None
+    }
+
+    /// What a weight will take in that memory, in all its roles together. By default it is the size that it comes in.
+    fn weight_bytes(&self, planned: &PlannedWeight) -> u64 {
+        planned.host.size_in_bytes()
     }
 
     /// Ends a forward pass, of which `outputs` will be downloaded. A lazy device evaluates here, KV writes included.

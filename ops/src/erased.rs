@@ -5,11 +5,12 @@ use std::rc::Rc;
 
 use crate::replay::Recording;
 use crate::{
-    DType, Device, DeviceInfo, Error, GgmlType, HostTensor, HostWeight, KvBlock, KvLayout, Precision, Result, Shape,
-    StateLayout, StateStore, Step, Tensor, WeightRole,
+    DType, Device, DeviceInfo, Error, GgmlType, HostTensor, HostWeight, KvBlock, KvLayout, PlannedWeight, Precision,
+    Result, Shape, StateLayout, StateStore, Step, Tensor, WeightRole,
 };
 
-/// The facts about a device that do not change while it is open.
+/// The facts about a device that do not change once a model is on it.
+#[derive(Clone, Copy)]
 pub(crate) struct DeviceTraits {
     pub(crate) precision: Precision,
     pub(crate) activation_dtype: DType,
@@ -38,7 +39,9 @@ pub(crate) trait AnyDevice: Any {
     fn traits(&self) -> DeviceTraits;
     fn info(&self) -> DeviceInfo;
     fn memory_bytes(&self) -> Option<u64>;
-    fn weight_bytes(&self, shape: Shape, role: WeightRole) -> Option<u64>;
+    fn largest_buffer_bytes(&self) -> Option<u64>;
+    fn weight_bytes(&self, planned: &PlannedWeight) -> u64;
+    fn switch_to_f32(&self) -> bool;
     fn upload(&self, tensor: &HostTensor) -> Result<Rc<dyn Any>>;
     fn download(&self, tensor: &dyn Any, shape: Shape) -> Result<HostTensor>;
     fn reads_ggml(&self, kind: GgmlType) -> bool;
@@ -87,8 +90,16 @@ impl<D: Device> AnyDevice for D {
         Device::memory_bytes(self)
     }
 
-    fn weight_bytes(&self, shape: Shape, role: WeightRole) -> Option<u64> {
-        Device::weight_bytes(self, shape, role)
+    fn largest_buffer_bytes(&self) -> Option<u64> {
+        Device::largest_buffer_bytes(self)
+    }
+
+    fn weight_bytes(&self, planned: &PlannedWeight) -> u64 {
+        Device::weight_bytes(self, planned)
+    }
+
+    fn switch_to_f32(&self) -> bool {
+        Device::switch_to_f32(self)
     }
 
     fn upload(&self, tensor: &HostTensor) -> Result<Rc<dyn Any>> {

@@ -79,7 +79,11 @@ pub trait Output: sealed::Sealed + Sized {
 
 #[inline]
 pub(crate) fn from_device<T: Output, D: Device>(context: &Context, spec: T::Spec, stored: T::On<D>) -> Result<T> {
-    assemble(spec, T::device_tensors::<D>(stored), |spec, stored| Ok(spec.tensor(context, Rc::new(stored))))
+    assemble(spec, T::device_tensors::<D>(stored), |spec, stored| {
+        let holds_f32 = D::holds_f32(&stored) && spec.is_float;
+        let tensor = spec.tensor(context, Rc::new(stored));
+        Ok(if holds_f32 { Tensor { dtype: DType::F32, ..tensor } } else { tensor })
+    })
 }
 
 /// The spec of each tensor of an output.

@@ -1,5 +1,6 @@
 //! The device that runs every op's reference, including ops that other crates add.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 
 use crate::{
@@ -10,7 +11,10 @@ use crate::{
 /// The name of the device that runs the references, and of its one provider.
 pub const REFERENCE_DEVICE: &str = "reference";
 
-struct Reference;
+pub(crate) struct Reference {
+    /// The weights that have been prepared, while a plan lists them.
+    pub(crate) ledger: RefCell<Option<Vec<(HostWeight, WeightRole)>>>,
+}
 
 impl Device for Reference {
     const NAME: &'static str = REFERENCE_DEVICE;
@@ -19,7 +23,7 @@ impl Device for Reference {
     type KvCache = (KvLayout, HashMap<usize, KvBlock>);
 
     fn open(_: &DeviceOptions) -> Result<Self> {
-        Ok(Self)
+        Ok(Self { ledger: RefCell::default() })
     }
 
     fn info(&self) -> DeviceInfo {
@@ -38,7 +42,8 @@ impl Device for Reference {
         Ok(tensor.clone())
     }
 
-    fn prepare_weight(&self, _: &HostWeight, _: WeightRole) -> Result<()> {
+    fn prepare_weight(&self, weight: &HostWeight, role: WeightRole) -> Result<()> {
+        self.ledger.borrow_mut().iter_mut().for_each(|ledger| ledger.push((weight.clone(), role)));
         Ok(())
     }
 

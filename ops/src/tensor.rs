@@ -123,7 +123,7 @@ impl Tensor {
         self.shape.cols
     }
 
-    /// The device's activation type, or [`DType::U32`] for ids.
+    /// The device's activation type, or [`DType::U32`] for ids. Logits may be `f32` on any device.
     #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype

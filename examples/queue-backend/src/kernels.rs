@@ -1,5 +1,7 @@
 //! The chip's arithmetic, in `f32`. It is rounded when it is stored.
 
+use opsel::ops::GreedyArgmax;
+
 use crate::memory::View;
 
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
@@ -36,7 +38,8 @@ pub fn norm(values: &[f32], x: &View, weight: &[f32], epsilon: f32) -> Vec<f32> 
 pub fn argmax(x: &View) -> Vec<f32> {
     let best =
         |row| (0..x.cols + x.overread).fold(0, |best, col| if x.get(row, col) > x.get(row, best) { col } else { best });
-    (0..x.rows).map(|row| best(row) as f32).collect()
+    let is_sound = |row| x.get(row, best(row)).is_finite() && !(0..x.cols).any(|col| x.get(row, col).is_nan());
+    (0..x.rows).map(|row| if is_sound(row) { best(row) as f32 } else { GreedyArgmax::NO_TOKEN as f32 }).collect()
 }
 
 /// The cosines and then the sines of one position.

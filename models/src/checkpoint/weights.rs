@@ -82,20 +82,6 @@ impl Weights {
             .map_err(|error| self.error(&weight, format!("is not MLX affine: {error}")).with_source(error))
     }
 
-    /// The shape of each stored weight once it is unpacked, with all but its last dimension as rows.
-    pub fn shapes(&self) -> impl Iterator<Item = Shape> {
-        self.tensors.names().filter_map(|name| {
-            let (module, part) = name.rsplit_once('.').unwrap_or(("", name));
-            let is_packed = self.tensors.get(&format!("{module}.scales")).is_some();
-            let packing = self.quantization.as_ref().and_then(|quantization| quantization.packing(module));
-            let (&cols, rows) = self.tensors.get(name)?.shape.split_last()?;
-            match packing.filter(|_| is_packed) {
-                None => Some(Shape::new(rows.iter().product(), cols)),
-                Some(it) => (part == "weight").then(|| Shape::new(rows.iter().product(), cols * 32 / it.bits)),
-            }
-        })
-    }
-
     /// An unread tensor in a layer or module that runs, such as a bias, means that the checkpoint is of another model
     /// and would give wrong numbers in silence. Other leftovers, such as a value head, get a warning.
     pub(super) fn check_unread(&self, architecture: &str, read: &Read) -> Result<()> {

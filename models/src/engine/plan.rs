@@ -1,10 +1,10 @@
 //! Sizes the KV pools and the RoPE table from the work asked for, and refuses what cannot fit.
 
-use opsel_ops::{Context, DType, Error, Result, Shape, WeightRole};
+use opsel_ops::{Context, DType, Error, Result};
 
 use super::blocks::Paging;
 use super::{EngineOptions, Request};
-use crate::{Checkpoint, RopePath};
+use crate::{Checkpoint, Loader, RopePath};
 
 pub(super) struct Plan {
     /// The length of the longest sequence.
@@ -59,7 +59,7 @@ impl Plan {
             ))
         };
         if let Some(memory) = context.memory_bytes().or_else(super::memory::host_bytes) {
-            let (weights, memory) = (weights_bytes(context, checkpoint) as f64, memory as f64);
+            let (weights, memory) = (weights_bytes(context, checkpoint)? as f64, memory as f64);
             if kv_bytes + table_bytes + weights > memory {
                 let [kv, table, weights, memory] = [kv_bytes, table_bytes, weights, memory].map(|bytes| bytes / 1e9);
                 return Err(refuse(format!(
@@ -77,17 +77,9 @@ impl Plan {
     }
 }
 
-/// What the weights will take on the device. No model has asked for them yet, so their shapes give their roles.
-fn weights_bytes(context: &Context, checkpoint: &Checkpoint) -> u64 {
-    let role = |shape: Shape| if shape.rows() == 1 { WeightRole::Vector } else { WeightRole::Matmul };
-    let mut weights: Vec<_> = checkpoint.weights().shapes().map(|shape| (shape, role(shape))).collect();
-    let tables: Vec<_> = (0..weights.len()).filter(|&at| weights[at].0.rows() == checkpoint.vocab_size()).collect();
-    match tables[..] {
-        [] => {}
-        // A tied table is prepared once for each role.
-        [only] => weights.push((weights[only].0, WeightRole::Embedding)),
-        [first, ..] => weights[first].1 = WeightRole::Embedding,
-    }
-    let on_device: Option<u64> = weights.into_iter().map(|(shape, role)| context.weight_bytes(shape, role)).sum();
-    on_device.unwrap_or_else(|| checkpoint.weights_bytes())
+/// What the weights will take on the device, from the formats and roles in which the model asks for them.
+fn weights_bytes(context: &Context, checkpoint: &Checkpoint) -> Result<u64> {
+    context.plan_weights(checkpoint.vocab_size(), |dry| {
+        checkpoint.definition().load(&Loader::new(dry, checkpoint, RopePath::Direct, &|| Ok(())).dry()).map(drop)
+    })
 }

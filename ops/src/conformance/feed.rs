@@ -165,6 +165,19 @@ impl<'a> Feeder<'a> {
         })
     }
 
+    /// The logits that the device's own product makes of `x` and `weight`, unless that fails.
+    pub(super) fn logits(&self, x: &HostTensor, weight: HostWeight) -> Option<Tensor> {
+        let context = self.context;
+        self.try_out(Matmul::NAME, || {
+            let (x, weight) = (context.upload_uncounted(x)?, context.prepared(weight, WeightRole::Matmul)?);
+            let made = self.run::<Matmul>(MatmulArgs::new(&x, &weight).for_logits())?;
+            context.device()?.finish_step(&[&made])?;
+            let staged = Tensor::staged(context, context.download_uncounted(&made)?);
+            staged.as_staged().map(|staged| staged.placed.set(made));
+            Ok(Some(staged))
+        })
+    }
+
     /// Whether the kernels that ran for the last call stay inside their outputs. If not, that call's failure may be
     /// theirs. So many outputs are made that some lie before a guard, in whatever order a pool hands out its buffers.
     pub(super) fn is_innocent(&self) -> bool {

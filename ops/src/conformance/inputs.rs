@@ -92,6 +92,21 @@ impl Trial<'_> {
         self.stage(&HostTensor::from_f32(Shape::new(rows, cols), values)?)
     }
 
+    /// `rows` of `offset` plus `values`, in the form that the device gives a model's logits. It may have more bits than
+    /// an upload keeps, so the device's own product makes them, where it has one.
+    pub fn logits_of(&mut self, rows: usize, offset: f32, values: &[f32]) -> Result<Tensor> {
+        let cols = values.len() / rows;
+        // Each row of `x` picks its own column of the weight, and the last one, which holds the offset.
+        let picks = (0..rows).flat_map(|row| (0..=rows).map(move |col| f32::from(col == row || col == rows)));
+        let x = HostTensor::from_floats(Shape::new(rows, rows + 1), DType::F32, picks)?;
+        let weight = (0..cols).flat_map(|col| (0..rows).map(move |row| values[row * cols + col]).chain([offset]));
+        let weight = HostTensor::from_floats(Shape::new(cols, rows + 1), DType::BF16, weight)?;
+        match self.feeder.logits(&x, HostWeight::Dense(weight)) {
+            Some(logits) => Ok(logits),
+            None => self.tensor_of(rows, cols, values.iter().map(|value| offset + value).collect()),
+        }
+    }
+
     /// A tensor of these ids.
     pub fn ids_of(&mut self, rows: usize, cols: usize, ids: Vec<u32>) -> Result<Tensor> {
         self.stage(&HostTensor::from_u32(Shape::new(rows, cols), ids)?)

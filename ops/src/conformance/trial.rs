@@ -6,6 +6,7 @@ use std::rc::Rc;
 use rand::SeedableRng;
 use rand_xoshiro::Xoshiro256PlusPlus;
 
+use super::archive::Bounds;
 use super::case::without_panic;
 use super::feed::{Feed, Feeder};
 use super::memory::Fence;
@@ -21,7 +22,7 @@ pub struct Trial<'a> {
     provider: &'a str,
     round: usize,
     settings: &'a Settings,
-    feeder: Feeder<'a>,
+    pub(super) feeder: Feeder<'a>,
     pub(super) rng: Xoshiro256PlusPlus,
     /// Seeds the weights that all rounds and providers of the case share.
     pub(super) shared_seed: u64,
@@ -34,6 +35,8 @@ pub struct Trial<'a> {
     /// Whether another op's kernel has written over this round's tensors.
     is_spoiled: bool,
     finding: &'a mut Finding,
+    /// What the call must keep to, if it comes from a file and not from an op's own case.
+    pub(super) bounds: Option<Bounds>,
 }
 
 impl<'a> Trial<'a> {
@@ -64,6 +67,7 @@ impl<'a> Trial<'a> {
             checks: 0,
             is_spoiled: false,
             finding,
+            bounds: None,
         }
     }
 }
@@ -90,6 +94,7 @@ impl Trial<'_> {
         }
         self.checks += 1;
         let spec = O::validate(&args)?;
+        self.bounds.map_or(Ok(()), |bounds| bounds.check_outputs(&output::specs::<O::Output>(spec)?))?;
         if self.finding.has_failed() || self.is_spoiled {
             return Ok(());
         }
@@ -102,6 +107,7 @@ impl Trial<'_> {
             return Ok(());
         }
         let (expected, mut output) = (Expected::of::<O>(context, &args, &mut self.shadow)?, None);
+        self.bounds.map_or(Ok(()), |_| Bounds::check_result(&expected, &self.shadow))?;
         let outcome = without_panic(|| self.attempt(candidate, &args, spec, &expected, &mut output));
         let outcome = outcome.unwrap_or_else(|error| Outcome::Error(error.to_string()));
         if !matches!(outcome, Outcome::Passed(_)) && !self.feeder.is_innocent() {

@@ -1,5 +1,6 @@
 use super::{FusedOp, Parts};
 use crate::conformance::Case;
+use crate::ops::PREFILL;
 use crate::{Add, AddArgs, Error, Result, RmsNorm, RmsNormArgs, Tensor, Weight};
 
 /// The residual [`Add`], then [`RmsNorm`] over whole rows. It returns the sum and its norm.
@@ -60,6 +61,7 @@ impl FusedOp for AddNorm {
         // A mean square near epsilon, and squares that overflow f16.
         cases.extend([case("-epsilon", (3, 128), 0.003), case("-huge", (3, 128), 4000.0)]);
         cases.extend([(1, 576), (70, 576), (3, 4096)].map(plain).map(Case::real_shape));
+        cases.push(plain(PREFILL).real_shape().large());
         cases
     }
 }

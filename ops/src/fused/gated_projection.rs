@@ -1,5 +1,6 @@
 use super::{FusedOp, Parts};
 use crate::conformance::{Case, WeightFormat};
+use crate::ops::{MLP_PREFILL, PAST_128_MIB};
 use crate::{
     Cost, DType, Host, Matmul, MatmulArgs, Result, Shape, SiluAndMul, SiluAndMulArgs, Tensor, Weight, WeightRole,
 };
@@ -65,6 +66,9 @@ impl FusedOp for GatedProjection {
             case([bf16, q4], 64, 128, &[1, 9]),
         ];
         cases.extend([bf16, q4].map(|format| case([format; 2], 1536, 576, &[1, 9]).real_shape()));
+        let (format, outputs, inputs) = PAST_128_MIB[0];
+        let large = [case([bf16; 2], MLP_PREFILL.1, 32, &[MLP_PREFILL.0]), case([format; 2], outputs, inputs, &[1])];
+        cases.extend(large.map(|case| case.real_shape().large()));
         cases
     }
 }

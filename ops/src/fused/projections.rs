@@ -1,5 +1,6 @@
 use super::{FusedOp, Parts};
 use crate::conformance::{Case, WeightFormat};
+use crate::ops::{PAST_128_MIB, PREFILL_TOKENS, WIDEST_HIDDEN};
 use crate::{Cost, DType, Host, Matmul, MatmulArgs, Result, Shape, Tensor, Weight, WeightRole};
 
 /// A [`Matmul`] of one input with each of up to four weights, such as those of queries, keys and values.
@@ -61,6 +62,11 @@ impl FusedOp for Projections {
             case(vec![q4, q8, bf16], &[64, 32, 32, 48], 128, &[1, 9]),
         ];
         cases.extend([bf16, q4].map(|format| case(vec![format], &[576, 192, 192], 576, &[1, 16]).real_shape()));
+        let large = [
+            case(vec![bf16], &[WIDEST_HIDDEN, 1024, 1024], 32, &[PREFILL_TOKENS]),
+            case(vec![PAST_128_MIB[0].0], &[PAST_128_MIB[0].1, 64], PAST_128_MIB[0].2, &[1]),
+        ];
+        cases.extend(large.map(|case| case.real_shape().large()));
         cases
     }
 }

@@ -1,5 +1,6 @@
 use super::{FusedOp, Parts};
 use crate::conformance::{Case, Paging, Trial};
+use crate::ops::PREFILL_TOKENS;
 use crate::{
     Cost, Error, Host, KvCache, ReshapeAndCache, ReshapeAndCacheArgs, Result, RmsNorm, RmsNormArgs, RopeFrequencies,
     RopeFromCache, RopeFromCacheArgs, RopeNeox, RopeNeoxArgs, Step, Tensor, Weight,
@@ -116,6 +117,7 @@ impl FusedOp for RotateAndCache {
                 case("decode", 9, Paging::new(3, 64), false, |_| vec![(301, 1)]).real_shape(),
                 case("ragged", 9, Paging::new(3, 64), false, |_| vec![(0, 40), (57, 1), (7, 3)]).real_shape(),
                 case("decode-norms", 16, Paging::new(8, 128), true, |_| vec![(70, 1)]).real_shape(),
+                case("prefill-512", 64, Paging::new(8, 128), true, |_| vec![(0, PREFILL_TOKENS)]).real_shape().large(),
             ]);
         }
         cases

@@ -1,4 +1,4 @@
-use super::TILE_EDGES;
+use super::{PREFILL_TOKENS, TILE_EDGES, WIDEST_HIDDEN};
 use crate::conformance::{Case, Tolerance};
 use crate::{Error, Host, HostTensor, Op, Result, Tensor, TensorSpec};
 
@@ -57,6 +57,7 @@ impl Op for Add {
         let mut cases: Vec<_> = TILE_EDGES.iter().map(|&(rows, cols)| case(rows, cols, rows)).collect();
         cases.extend([case(33, 65, 1), case(5, 576, 1)]);
         cases.extend([case(1, 576, 1), case(70, 576, 70), case(3, 4096, 3)].map(Case::real_shape));
+        cases.push(case(PREFILL_TOKENS, WIDEST_HIDDEN, PREFILL_TOKENS).real_shape().large());
         cases
     }
 }

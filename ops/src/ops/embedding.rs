@@ -1,3 +1,4 @@
+use super::{PAST_128_MIB, PREFILL_TOKENS, WIDEST_HIDDEN};
 use crate::conformance::{Case, Tolerance, Trial, WeightFormat};
 use crate::{
     Error, GgmlType, Host, HostTensor, Op, Result, Sequence, Shape, Step, Tensor, TensorSpec, Weight, WeightRole,
@@ -64,7 +65,7 @@ impl Op for Embedding {
             cases.extend([case(format, 1, 1, 1), case(format, 33, 31, 33), case(format, 321, 96, 31)]);
         }
         cases.extend(WeightFormat::AFFINE.iter().map(|&format| case(format, 33, 256, 32)));
-        cases.extend(GgmlType::ALL.iter().map(|&kind| case(WeightFormat::Ggml(kind), 33, 512, 5)));
+        cases.extend(GgmlType::ALL.iter().map(|&kind| case(WeightFormat::Ggml(kind), 33, 512, 5).real_shape()));
         for format in [WeightFormat::BF16, WeightFormat::Q4] {
             cases.push(Case::new(format!("{format}-unaligned"), move |trial| {
                 let table = trial.unaligned_weight(Shape::new(33, 128), format, WeightRole::Embedding)?;
@@ -73,6 +74,8 @@ impl Op for Embedding {
             cases.push(case(format, 49152, 576, 70).real_shape());
             cases.push(case(format, 1000, 4096, 1).real_shape());
         }
+        cases.push(case(WeightFormat::BF16, 100, WIDEST_HIDDEN, PREFILL_TOKENS).real_shape().large());
+        cases.extend(PAST_128_MIB.map(|(format, rows, cols)| case(format, rows, cols, 16).real_shape().large()));
         // Ids that fit neither 16 bits nor a bf16.
         cases.push(case(WeightFormat::BF16, 151_936, 32, 16));
         cases

@@ -1,3 +1,4 @@
+use super::{PREFILL_TOKENS, WIDEST_HIDDEN};
 use crate::conformance::{Case, Tolerance};
 use crate::{Error, Host, HostTensor, Op, Result, Sequence, Shape, Step, Tensor, TensorSpec};
 
@@ -79,6 +80,9 @@ impl Op for GatherRows {
             case("all", 16, 576, (0..16).collect()).real_shape(),
             case("last", 300, 576, vec![299]).real_shape(),
             case("ragged", 40, 4096, vec![4, 5, 39]).real_shape(),
+            case("reversed", PREFILL_TOKENS, WIDEST_HIDDEN, (0..PREFILL_TOKENS as u32).rev().collect())
+                .real_shape()
+                .large(),
         ]
     }
 }

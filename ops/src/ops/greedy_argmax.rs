@@ -1,11 +1,17 @@
-use super::TILE_EDGES;
+use super::{PREFILL_TOKENS, TILE_EDGES};
 use crate::conformance::{Case, Tolerance};
 use crate::{Host, HostTensor, Op, Result, Shape, Tensor, TensorSpec};
 
 /// The column of each row's largest value, as `[rows, 1]` ids. On a tie the lowest column wins.
 ///
-/// A row that holds a NaN gives some column of the row; which one is not defined.
+/// A row that holds a NaN, or whose largest value is infinite, gives [`GreedyArgmax::NO_TOKEN`]. Greedy decoding
+/// downloads only ids, so nothing else would stop a model that has broken down.
 pub struct GreedyArgmax;
+
+impl GreedyArgmax {
+    /// The id of a row that no token may be chosen from.
+    pub const NO_TOKEN: u32 = u32::MAX;
+}
 
 /// The arguments of [`GreedyArgmax`].
 #[derive(Clone, Copy, Debug)]
@@ -35,8 +41,11 @@ impl Op for GreedyArgmax {
 
     fn reference(args: &GreedyArgmaxArgs<'_>, host: &mut Host<'_>) -> Result<HostTensor> {
         let logits = host.tensor(args.logits)?;
-        let best = |row: &[f32]| (1..row.len()).fold(0, |best, col| if row[col] > row[best] { col } else { best });
-        let ids = logits.floats().chunks(args.logits.cols()).map(|row| best(row) as u32).collect();
+        let id = |row: &[f32]| {
+            let best = (1..row.len()).fold(0, |best, col| if row[col] > row[best] { col } else { best });
+            if row[best].is_finite() && !row.iter().any(|logit| logit.is_nan()) { best as u32 } else { Self::NO_TOKEN }
+        };
+        let ids = logits.floats().chunks(args.logits.cols()).map(id).collect();
         HostTensor::from_u32(Shape::new(args.logits.rows(), 1), ids)
     }
 
@@ -76,9 +85,41 @@ impl Op for GreedyArgmax {
             let logits = trial.tensor_of(8, 320, values)?;
             trial.check::<Self>(GreedyArgmaxArgs::new(&logits))
         }));
+        cases.extend([not_finite(321), not_finite(49152).real_shape(), of_a_product().real_shape()]);
         cases.extend([(1, 32768), (1, 151_936)].map(anywhere).map(Case::real_shape));
+        cases.push(anywhere((PREFILL_TOKENS, 16384)).real_shape().large());
         cases
     }
+}
+
+/// Rows that give no token, between rows that do.
+fn not_finite(cols: usize) -> Case {
+    Case::new(format!("9x{cols}-not-finite"), move |trial| {
+        let (mut values, anywhere) = (trial.values(9 * cols, 1.0), trial.below(cols));
+        values[7 * cols..8 * cols].fill(f32::NEG_INFINITY);
+        for (row, col, value) in [
+            (0, 0, f32::NAN),
+            (1, cols - 1, f32::NAN),
+            // Compared by its bits, a NaN with its sign set is the smallest value.
+            (3, anywhere, -f32::NAN),
+            (4, anywhere, f32::INFINITY),
+            // A model may rule a token out.
+            (5, anywhere, f32::NEG_INFINITY),
+        ] {
+            values[row * cols + col] = value;
+        }
+        let logits = trial.tensor_of(9, cols, values)?;
+        trial.check::<GreedyArgmax>(GreedyArgmaxArgs::new(&logits))
+    })
+}
+
+/// Logits as a model's head leaves them, which may be in `f32`. Each row's values round to the same `bf16`.
+fn of_a_product() -> Case {
+    Case::new("3x321-of-a-product", |trial| {
+        let small = trial.values(3 * 321, 0.25);
+        let logits = trial.logits_of(3, 1024.0, &small)?;
+        trial.check::<GreedyArgmax>(GreedyArgmaxArgs::new(&logits))
+    })
 }
 
 crate::register_op!(GreedyArgmax);

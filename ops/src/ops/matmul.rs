@@ -1,4 +1,4 @@
-use super::dot;
+use super::{MLP_PREFILL, PAST_128_MIB, dot};
 use crate::conformance::{Case, Tolerance, Trial, WeightFormat};
 use crate::{
     Cost, DType, Error, GgmlType, Host, HostTensor, HostWeight, Op, Result, Shape, Tensor, TensorSpec, Weight,
@@ -19,12 +19,21 @@ pub struct MatmulArgs<'a> {
     pub x: &'a Tensor,
     /// `[outputs, inputs]`, in the role [`WeightRole::Matmul`].
     pub weight: &'a Weight,
+    /// A hint that the result is a model's logits. They can be in the hundreds, where `bf16` steps by whole nats, so a
+    /// provider should return them in `f32` whatever its activations are: see [`Device::holds_f32`](crate::Device).
+    /// One that ignores the hint is still within its class.
+    pub makes_logits: bool,
 }
 
 impl<'a> MatmulArgs<'a> {
     /// `x · weightᵀ`.
     pub fn new(x: &'a Tensor, weight: &'a Weight) -> Self {
-        Self { x, weight }
+        Self { x, weight, makes_logits: false }
+    }
+
+    /// Says that the result is a model's logits.
+    pub fn for_logits(self) -> Self {
+        Self { makes_logits: true, ..self }
     }
 }
 
@@ -32,7 +41,7 @@ impl Op for Matmul {
     const NAME: &'static str = "Matmul";
     type Args<'a> = MatmulArgs<'a>;
     type Output = Tensor;
-    crate::exportable!(MatmulArgs { x, weight });
+    crate::exportable!(MatmulArgs { x, weight; makes_logits });
 
     #[inline]
     fn validate(args: &MatmulArgs<'_>) -> Result<TensorSpec> {
@@ -87,7 +96,7 @@ impl Op for Matmul {
         cases.push(case(WeightFormat::affine(4, 32, DType::BF16), 33, 96, &[1, 5]));
         // Three blocks, since a kernel may take them in pairs.
         let ggml = |&kind: &GgmlType| case(WeightFormat::Ggml(kind), 33, 3 * kind.block_len(), &[1, 2, 5, 17]);
-        cases.extend(GgmlType::ALL.iter().map(ggml));
+        cases.extend(GgmlType::ALL.iter().map(ggml).map(Case::real_shape));
         let rarer = [
             WeightFormat::Dense(DType::F32),
             WeightFormat::Dense(DType::F16),
@@ -106,7 +115,10 @@ impl Op for Matmul {
             // SmolLM2's head, and Mistral-7B's longest rows.
             let large = [case(format, 49152, 576, &[1, 2]), case(format, 4096, 14336, &[1, 5])];
             cases.extend(large.map(|case| case.real_shape().large()));
+            cases.push(case(format, MLP_PREFILL.1, 64, &[MLP_PREFILL.0]).real_shape().large());
+            cases.push(logits_case(format).real_shape());
         }
+        cases.extend(PAST_128_MIB.map(|(format, rows, cols)| case(format, rows, cols, &[1]).real_shape().large()));
         cases
     }
 }
@@ -145,6 +157,18 @@ fn check(trial: &mut Trial<'_>, weight: &Weight, tokens: usize) -> Result<()> {
     }
     let x = trial.product_input_of(inputs, values)?;
     trial.check::<Matmul>(MatmulArgs::new(&x, weight))
+}
+
+/// A device may convert the weight for the first product with the hint, so one without it follows.
+fn logits_case(format: WeightFormat) -> Case {
+    Case::new(format!("{format}-n321-k128-logits"), move |trial| {
+        let weight = trial.weight(Shape::new(321, 128), format, WeightRole::Matmul)?;
+        for tokens in [1, 33] {
+            let x = trial.product_input(tokens, 128)?;
+            trial.check::<Matmul>(MatmulArgs::new(&x, &weight).for_logits())?;
+        }
+        check(trial, &weight, 2)
+    })
 }
 
 crate::register_op!(Matmul);

@@ -15,6 +15,8 @@ mod rope_neox;
 mod rotation;
 mod silu_and_mul;
 
+use crate::DType;
+use crate::conformance::WeightFormat;
 pub use add::{Add, AddArgs};
 pub use embedding::{Embedding, EmbeddingArgs};
 pub use gather_rows::{GatherRows, GatherRowsArgs};
@@ -33,6 +35,19 @@ use crate::{Error, Result, Shape, Weight, WeightRole};
 
 /// Shapes for the cases of ops that work row by row: one element, and each side of a 32-wide tile.
 const TILE_EDGES: [(usize, usize); 5] = [(1, 1), (1, 31), (31, 33), (32, 32), (33, 65)];
+
+/// The rows of a real prefill's chunk.
+pub(crate) const PREFILL_TOKENS: usize = 512;
+/// The hidden size of a 70B model. With a thread for each element, a prefill of it is just too much for a grid of one
+/// dimension, which many GPUs limit to 65,535 groups of 64.
+pub(crate) const WIDEST_HIDDEN: usize = 8192;
+/// A prefill's activations between the layers of such a model.
+pub(crate) const PREFILL: (usize, usize) = (PREFILL_TOKENS, WIDEST_HIDDEN);
+/// The same inside the MLP of a 7B model.
+pub(crate) const MLP_PREFILL: (usize, usize) = (PREFILL_TOKENS, 14336);
+/// Qwen's vocabulary, in rows just long enough that the matrix passes 128 MiB, the most that many GPUs bind at once.
+pub(crate) const PAST_128_MIB: [(WeightFormat, usize, usize); 2] =
+    [(WeightFormat::BF16, 151_936, 448), (WeightFormat::affine(8, 64, DType::BF16), 151_936, 896)];
 
 /// A dot product in `f64`. Eight running sums, always in the same order, let the compiler keep the references usable
 /// on real models.

@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 
+use super::PREFILL_TOKENS;
 use crate::conformance::{Case, Paging, Tolerance};
 use crate::{Cost, Error, Host, KvCache, Op, Result, Shape, Step, Tensor};
 
@@ -70,7 +71,7 @@ impl Op for ReshapeAndCache {
             case("first-slot", 1, 1, |_| vec![(0, 1)]),
             case("inside-a-block", 3, 24, |_| vec![(3, 5)]),
             case("whole-block", 2, 32, |block| vec![(block, block)]),
-            case("wide-head", 1, 256, |_| vec![(3, 5)]),
+            case("wide-head", 1, 256, |_| vec![(3, 5)]).real_shape(),
             case("block-ends", 2, 64, |block| vec![(block - 1, 1), (block, 1), (0, 1), (block + 1, 1)]),
             grouped_case("contiguous", vec![Paging { contiguous: true, ..plain }], |block| {
                 vec![(block - 1, block + 7)]
@@ -84,6 +85,8 @@ impl Op for ReshapeAndCache {
             case("ragged", 3, 64, |block| vec![(block - 1, 2 * block + 3), (7, 1), (0, 31)]).real_shape(),
             case("decode", 8, 128, |block| vec![(2 * block - 1, 1)]).real_shape(),
             case("chunk", 8, 128, |_| vec![(5, 40)]).real_shape(),
+            case("ragged", 4, 96, |_| vec![(0, 5), (70, 1)]).real_shape(),
+            case("prefill-512", 64, 128, |_| vec![(0, PREFILL_TOKENS)]).real_shape().large(),
         ]
     }
 }

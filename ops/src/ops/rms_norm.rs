@@ -1,4 +1,4 @@
-use super::{TILE_EDGES, dot};
+use super::{PREFILL_TOKENS, TILE_EDGES, WIDEST_HIDDEN, dot};
 use crate::conformance::{Case, Tolerance};
 use crate::{DType, Error, Host, HostTensor, HostWeight, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole};
 
@@ -86,8 +86,9 @@ impl Op for RmsNorm {
             // Squares that overflow f16.
             case("-huge", [3, 1, 128], DType::BF16, 4000.0, 1e-5),
         ]);
-        let real = [[1, 1, 576], [70, 1, 576], [3, 1, 4096], [1, 16, 128], [33, 8, 128]];
+        let real = [[1, 1, 576], [70, 1, 576], [3, 1, 4096], [1, 16, 128], [33, 8, 128], [5, 4, 256]];
         cases.extend(real.map(plain).map(Case::real_shape));
+        cases.push(plain([PREFILL_TOKENS, 1, WIDEST_HIDDEN]).real_shape().large());
         cases
     }
 }

@@ -58,6 +58,8 @@ impl Op for RopeCosSinCache {
             case(131_072, 32, false),
             case(8192, 64, false).real_shape(),
             case(32768, 128, false).real_shape(),
+            case(600, 96, true).real_shape(),
+            case(32768, 256, false).real_shape().large(),
         ]
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::check_positive;
+use super::{PREFILL_TOKENS, check_positive};
 use crate::conformance::{Case, Tolerance, Trial};
 use crate::{Error, Result, Shape, Step, Tensor};
 
@@ -111,8 +111,8 @@ pub(super) fn cases(check: fn(&mut Trial<'_>, &Tensor, &RopeFrequencies, &Step) 
         case("one-pair", 1, 2, &[(1, 1)]),
         case("prefill-31", 3, 24, &[(0, 31)]),
         case("prefill-32", 2, 32, &[(0, 32)]),
-        case("chunk-33", 1, 96, &[(31, 33)]),
-        case("wide-head", 2, 256, &[(40, 3)]),
+        case("chunk-33", 1, 96, &[(31, 33)]).real_shape(),
+        case("wide-head", 2, 256, &[(40, 3)]).real_shape(),
         case("scaled", 2, 64, &[(500, 5)]),
         Case::new("h2-d64-still-pairs", move |trial| {
             let mut frequencies = RopeFrequencies::for_case(64, false)?.inverse_frequencies().to_vec();
@@ -126,5 +126,6 @@ pub(super) fn cases(check: fn(&mut Trial<'_>, &Tensor, &RopeFrequencies, &Step) 
         case("ragged", 3, 64, &[(0, 40), (257, 1), (4095, 3), (7, 1)]).real_shape(),
         case("batch", 8, 128, &[(5, 1), (900, 1), (33, 1)]).real_shape(),
         case("position-32767", 32, 128, &[(32765, 3)]).real_shape(),
+        case("prefill-512", 64, 128, &[(0, PREFILL_TOKENS)]).real_shape().large(),
     ]
 }

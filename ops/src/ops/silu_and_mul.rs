@@ -1,4 +1,4 @@
-use super::TILE_EDGES;
+use super::{MLP_PREFILL, TILE_EDGES};
 use crate::conformance::{Case, Tolerance};
 use crate::{Error, Host, HostTensor, Op, Result, Tensor, TensorSpec};
 
@@ -57,6 +57,7 @@ impl Op for SiluAndMul {
         // `exp` overflows f32 past 88.
         cases.push(case("saturated".into(), 2, 64, 100.0));
         cases.extend([(1, 1536), (70, 1536), (2, 14336)].map(plain).map(Case::real_shape));
+        cases.push(plain(MLP_PREFILL).real_shape().large());
         cases
     }
 }

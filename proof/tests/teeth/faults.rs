@@ -55,6 +55,7 @@ plant! { FAULTS:
     ClobbersNext = "kv-write-clobbers-next-slot" in ReshapeAndCache on "tiny-mistral";
     SloppyArgmax = "argmax-with-a-tolerance" in GreedyArgmax on "tiny-mistral";
     LastOfTie = "argmax-takes-last-of-tie" in GreedyArgmax on "tiny-mistral";
+    BlindArgmax = "argmax-overlooks-nan" in GreedyArgmax on "tiny-mistral";
 }
 
 // These give right numbers, so only the backend proof can object.

@@ -65,6 +65,10 @@ provide!(GatherRows -> HostTensor, |call, args| {
 
 provide!(GreedyArgmax -> HostTensor, |call, args| {
     let best = |row: &[f32]| {
+        let is_unsound = row.iter().any(|&logit| logit.is_nan() || logit == f32::INFINITY) || row.iter().all(|logit| logit.is_infinite());
+        if is_unsound && !is::<F, BlindArgmax>() {
+            return GreedyArgmax::NO_TOKEN;
+        }
         let top = row.iter().copied().fold(f32::MIN, f32::max);
         let mut tied = (0..row.len() as u32).filter(|&col| row[col as usize] >= top - if is::<F, SloppyArgmax>() { 0.2 } else { 0.0 });
         if is::<F, LastOfTie>() { tied.next_back() } else { tied.next() }.unwrap_or(0)

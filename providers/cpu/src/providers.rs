@@ -215,7 +215,7 @@ impl CpuOp for GreedyArgmax {
         call.device().pool().for_each_chunk(out.ids_mut(), 1, |row, id| {
             id[0] = s.enter(
                 #[inline(always)]
-                || rowwise::argmax(s, &logits[row * cols..][..cols]) as u32,
+                || rowwise::argmax(s, &logits[row * cols..][..cols]).map_or(Self::NO_TOKEN, |col| col as u32),
             );
         });
         Ok(out)

@@ -4,8 +4,8 @@ use std::env;
 
 use opsel_ops::replay::Recording;
 use opsel_ops::{
-    DType, Device, DeviceInfo, DeviceOptions, HostTensor, HostWeight, KvBlock, KvLayout, Platform, Precision, Result,
-    Shape, Step, WeightRole,
+    DType, Device, DeviceInfo, DeviceOptions, HostTensor, HostWeight, KvBlock, KvLayout, PlannedWeight, Platform,
+    Precision, Result, Shape, Step, WeightRole,
 };
 
 use crate::inputs;
@@ -132,8 +132,8 @@ impl Device for Tenstorrent {
         Some(self.chip_info.dram_bytes)
     }
 
-    fn weight_bytes(&self, shape: Shape, role: WeightRole) -> Option<u64> {
-        Some(self.weights.size_in_bytes(shape, role))
+    fn weight_bytes(&self, planned: &PlannedWeight) -> u64 {
+        planned.roles.iter().map(|&role| self.weights.size_in_bytes(planned.host.shape(), role)).sum()
     }
 
     fn finish_step(&self, _: &[&Matrix]) -> Result<()> {
@@ -146,7 +146,8 @@ impl Device for Tenstorrent {
     }
 
     fn bucket(&self, step: &Step) -> Option<u64> {
-        inputs::bucket(step).filter(|_| self.has_fast_dispatch)
+        // The mock loads no kernels that a trace could point to, and TT-Metal crashes when it is asked for one there.
+        inputs::bucket(step).filter(|_| self.has_fast_dispatch && self.platform != Platform::Mock)
     }
 
     fn record(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Recording>> {

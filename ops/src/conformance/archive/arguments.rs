@@ -1,5 +1,7 @@
 //! How each type of argument is stored.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Array, Restorer, Saver, malformed};
@@ -277,6 +279,11 @@ impl<'a> Argument<'a> for &'a Step {
 
     fn load(name: &str, from: &mut Restorer<'a, '_, '_>) -> Result<Self> {
         let StoredStep { block_size, sequences } = from.archive.value(name)?;
+        // A reference copies each block of a table, so one block named over and over could fill the memory.
+        let repeats = |(_, blocks): &(usize, Vec<u32>)| BTreeSet::from_iter(blocks).len() < blocks.len();
+        if sequences.iter().flat_map(|sequence| &sequence.block_tables).any(repeats) {
+            return Err(malformed(name, "a block table names one block twice"));
+        }
         let mut tokens = from.archive.tensor(&format!("{name}.tokens"))?.ids()?.into_iter();
         let sequence = |stored: StoredSequence| {
             let tables =

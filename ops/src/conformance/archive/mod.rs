@@ -1,6 +1,7 @@
 //! One call as plain named data, which can leave the process and run again.
 
 mod arguments;
+mod bounds;
 
 use std::any::Any;
 use std::cell::OnceCell;
@@ -11,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 pub use self::arguments::Argument;
+pub(super) use self::bounds::Bounds;
 use super::{Case, Expected, ShadowKv, Trial};
 use crate::registry::OpEntry;
 use crate::{Bytes, Context, DType, Error, HostTensor, KvBlock, KvCache, Op, Result, Shape, StateCache, Tensor};
@@ -194,6 +196,7 @@ pub fn exported_case(op: &OpEntry, id: &str, archive: Archive) -> Case {
 
 /// Checks the call in `archive`.
 pub(crate) fn restore<O: Op>(archive: &Archive, trial: &mut Trial<'_>) -> Result<()> {
+    trial.bounds = Some(Bounds::of::<O>(archive)?);
     O::restore(&mut Restorer { trial, archive, kept: &Kept::default() })
 }
 

@@ -1,7 +1,7 @@
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use crate::conformance::{Case, Tolerance};
-use crate::ops::TILE_EDGES;
+use crate::ops::{PREFILL, TILE_EDGES};
 use crate::{Error, Host, HostTensor, Op, Result, Tensor, TensorSpec};
 
 /// `x * Φ(x)`, element by element, where `Φ` is the normal distribution function. In a gated MLP the result is also
@@ -94,6 +94,7 @@ impl Op for Gelu {
             case("-saturated", (2, 64), 1.25, |x| 100.0 * x),
         ]);
         cases.extend([(1, 3072), (33, 2048), (2, 6912)].map(plain).map(Case::real_shape));
+        cases.push(plain(PREFILL).real_shape().large());
         cases
     }
 }

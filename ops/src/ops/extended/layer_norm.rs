@@ -1,5 +1,5 @@
 use crate::conformance::{Case, Tolerance};
-use crate::ops::TILE_EDGES;
+use crate::ops::{PREFILL, TILE_EDGES};
 use crate::{DType, Error, Host, HostTensor, HostWeight, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole};
 
 /// `(x - mean(x)) / sqrt(variance(x) + epsilon) * weight + bias`, over each row. The variance divides by the row's
@@ -95,6 +95,7 @@ impl Op for LayerNorm {
             case("-huge", (3, 128), DType::BF16, 0.0, 4000.0),
         ]);
         cases.extend([(1, 768), (70, 512), (3, 6144)].map(plain).map(Case::real_shape));
+        cases.push(plain(PREFILL).real_shape().large());
         cases
     }
 }

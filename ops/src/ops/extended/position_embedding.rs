@@ -1,4 +1,5 @@
 use crate::conformance::{Case, Tolerance, WeightFormat};
+use crate::ops::{PREFILL_TOKENS, WIDEST_HIDDEN};
 use crate::{DType, Error, Host, HostTensor, Op, Result, Shape, Step, Tensor, TensorSpec, Weight, WeightRole};
 
 /// Row `i` of the output is the row of a dense or quantised table that the position of the step's token `i` names.
@@ -63,6 +64,9 @@ impl Op for PositionEmbedding {
             case("ragged", WeightFormat::Q4, 70, 128, &[(69, 1), (3, 5)]),
             case("last", f32, 1024, 768, &[(1023, 1)]).real_shape(),
             case("ragged", f32, 1024, 768, &[(0, 40), (257, 1), (1001, 3)]).real_shape(),
+            case("prefill-512", WeightFormat::BF16, PREFILL_TOKENS, WIDEST_HIDDEN, &[(0, PREFILL_TOKENS)])
+                .real_shape()
+                .large(),
         ]
     }
 }

@@ -1,4 +1,5 @@
 use crate::conformance::{Case, Tolerance};
+use crate::ops::PREFILL_TOKENS;
 use crate::ops::rotation::{check_heads, rotate};
 use crate::{Error, Host, HostTensor, Op, Result, RopeFrequencies, Step, Tensor, TensorSpec};
 
@@ -79,6 +80,8 @@ impl Op for RopePartial {
             case("decode", [8, 64, 16], &[(301, 1)]).real_shape(),
             case("ragged", [32, 80, 20], &[(0, 9), (257, 1), (7, 1)]).real_shape(),
             case("ragged", [8, 128, 96], &[(0, 40), (4095, 3)]).real_shape(),
+            case("ragged", [2, 256, 64], &[(0, 5), (70, 1)]).real_shape(),
+            case("prefill-512", [64, 128, 32], &[(0, PREFILL_TOKENS)]).real_shape().large(),
         ]
     }
 }

@@ -1,5 +1,5 @@
 use crate::conformance::{Case, Tolerance};
-use crate::ops::TILE_EDGES;
+use crate::ops::{PREFILL, TILE_EDGES};
 use crate::{Error, Host, HostTensor, Op, Result, Tensor, TensorSpec};
 
 /// `x * factor`, element by element.
@@ -55,6 +55,7 @@ impl Op for Scale {
         };
         let mut cases = Vec::from(TILE_EDGES.map(case));
         cases.extend([(1, 1152), (70, 640)].map(case).map(Case::real_shape));
+        cases.push(case(PREFILL).real_shape().large());
         cases
     }
 }

@@ -38,11 +38,11 @@ pub(super) fn plain() -> Vec<Case> {
         window_edge(8),
         window_edge(33),
         window_edge(4096).real_shape().large(),
-        case("ragged", (4, 2, 96), None, |_| vec![(0, 5), (70, 1)]),
+        case("ragged", (4, 2, 96), None, |_| vec![(0, 5), (70, 1)]).real_shape(),
         case("ragged", (2, 1, 160), None, |_| vec![(0, 5), (70, 1)]),
         case("ragged", (2, 2, 192), Some(8), |_| vec![(0, 5), (70, 1)]),
         case("ragged", (2, 1, 224), None, |_| vec![(0, 5), (70, 1)]),
-        case("ragged", (4, 1, 256), None, |_| vec![(0, 5), (70, 1)]),
+        case("ragged", (4, 1, 256), None, |_| vec![(0, 5), (70, 1)]).real_shape(),
         case("prefill-70", SMOLLM2, None, |_| vec![(0, 70)]).real_shape(),
         case("ragged", SMOLLM2, None, |block| vec![(block + 5, 19), (300, 1), (0, 3)]).real_shape(),
         case("decode-batch", SMOLLM2, None, |_| (0..16).map(|sequence| (5 * sequence, 1)).collect()).real_shape(),
@@ -52,6 +52,7 @@ pub(super) fn plain() -> Vec<Case> {
         case("decode", MISTRAL, None, |_| vec![(100, 1)]).real_shape(),
         case("prefill-33", MISTRAL, Some(4096), |_| vec![(0, 33)]).real_shape(),
         case("window-4096", MISTRAL, Some(4096), |_| vec![(4200, 3)]).real_shape().large(),
+        case("prefill-16x32", (64, 8, 128), None, |_| vec![(0, 32); 16]).real_shape().large(),
     ]
 }
 

@@ -148,9 +148,13 @@ pub(crate) fn norm_and_rotate<S: Simd>(s: S, x: &[f32], norm: Option<(&[f32], f3
     }
 }
 
-/// The first column that holds the row's largest value.
+/// The first column that holds the row's largest value, if that is finite and the row has no NaN.
 #[inline(always)]
-pub(crate) fn argmax<S: Simd>(s: S, row: &[f32]) -> usize {
+pub(crate) fn argmax<S: Simd>(s: S, row: &[f32]) -> Option<usize> {
+    // With no early exit the loop is vectorised.
+    if !row.iter().fold(true, |good, &value| good & (value < f32::INFINITY)) {
+        return None;
+    }
     // One vector pass finds the first stretch with the largest value; only that stretch is searched.
     const STRETCH: usize = 16 * LANES;
     let (mut best, mut start) = (f32::NEG_INFINITY, 0);
@@ -164,5 +168,5 @@ pub(crate) fn argmax<S: Simd>(s: S, row: &[f32]) -> usize {
             (best, start) = (largest, index * STRETCH);
         }
     }
-    start + row[start..].iter().position(|&value| value == best).unwrap_or(0)
+    row[start..].iter().position(|&value| value == best).filter(|_| best.is_finite()).map(|col| start + col)
 }
