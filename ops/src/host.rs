@@ -23,11 +23,13 @@ pub struct Host<'a> {
     pub(crate) precision: Precision,
     /// In a check, each tensor and weight that was read.
     reads: Cost,
+    /// The rows of the output for which the contract allows more than one result.
+    pub(crate) open_rows: Vec<usize>,
 }
 
 impl<'a> Host<'a> {
     pub(crate) fn new(context: &'a Context, access: Access<'a>) -> Self {
-        Self { context, access, precision: context.device_precision(), reads: Cost::default() }
+        Self { context, access, precision: context.device_precision(), reads: Cost::default(), open_rows: Vec::new() }
     }
 
     pub(crate) fn take_reads(&mut self) -> Cost {

@@ -106,6 +106,7 @@ pub(super) fn largest_magnitude(row: &[f32]) -> f32 {
 pub(crate) struct Expected {
     pub(super) outputs: Vec<HostTensor>,
     rounded_outputs: Vec<HostTensor>,
+    open_rows: Vec<usize>,
     no_error: Deviation,
     no_cache_error: Deviation,
 }
@@ -121,7 +122,7 @@ impl Expected {
         let rounded_outputs = rounded.map(O::Output::host_tensors).unwrap_or_default();
         let [no_error, no_cache_error] = [O::tolerance(args), O::cache_tolerance(args)]
             .map(|it| no_deviation(it.name(), it.limit(precision), precision));
-        Ok(Self { outputs, rounded_outputs, no_error, no_cache_error })
+        Ok(Self { outputs, rounded_outputs, open_rows: host.open_rows, no_error, no_cache_error })
     }
 
     /// Compares the outputs, and the whole of each cache that the reference wrote to: a stray write can land anywhere.
@@ -156,6 +157,9 @@ impl Expected {
     fn deviation(&self, name: &str, expected: &HostTensor, found: &HostTensor) -> Deviation {
         let (mut worst, cols) = (self.no_error.clone(), expected.shape().cols());
         for (row, (wanted, found)) in expected.floats().chunks(cols).zip(found.floats().chunks(cols)).enumerate() {
+            if self.open_rows.contains(&row) {
+                continue;
+            }
             let scale = if expected.dtype().is_float() { largest_magnitude(wanted) } else { 1.0 };
             worst.take_worst_of_row(wanted, found, scale, |col| format!("{name}element [{row}, {col}]"));
             worst.bias.add_row(wanted, found, scale);

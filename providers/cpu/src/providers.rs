@@ -68,7 +68,8 @@ macro_rules! tier {
             Tiered<$tier>: Add, Embedding, GatherRows, GreedyArgmax, Matmul, PagedAttention, ReshapeAndCache, RmsNorm,
             RopeCosSinCache, RopeFromCache, RopeNeox, SiluAndMul,
             CausalConv, ExpertMatmul, Gelu, LayerNorm, MixExperts, PositionEmbedding, RopePartial, RouteExperts, Scale,
-            ClampedSwiglu, GatedDeltaRule, HeadMatmul, LatentAttention, Multiply, ScaleByPosition, SliceColumns, SoftCap,
+            ClampedSwiglu, GatedDeltaRule, HeadMatmul, LatentAttention, Multiply, ScaleByPosition, SliceColumns,
+            SoftCap,
             AddNorm, GatedProjection, Projections, RotateAndCache,
         );
     };

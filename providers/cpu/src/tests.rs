@@ -7,6 +7,7 @@ use opsel_ops::conformance::Outcome;
 use opsel_ops::*;
 
 mod fused;
+mod sequences;
 mod weights;
 
 #[test]

@@ -26,8 +26,8 @@ pub struct MixExpertsArgs<'a> {
     pub ids: &'a Tensor,
     /// Whether the softmax is over the chosen experts alone, so that their probabilities sum to 1.
     pub normalise: bool,
-    /// Whether a probability is the sigmoid of its own logit, in place of a softmax. With `normalise` it is then divided
-    /// by the sum of the chosen ones plus [`Self::EPSILON`].
+    /// Whether a probability is the sigmoid of its own logit, in place of a softmax. With `normalise` it is then
+    /// divided by the sum of the chosen ones plus [`Self::EPSILON`].
     pub sigmoid: bool,
     /// `[1, experts]`, in the role [`WeightRole::Vector`](crate::WeightRole::Vector): what each expert's probability is
     /// multiplied by in the end.

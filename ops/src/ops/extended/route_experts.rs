@@ -26,6 +26,8 @@ pub struct RouteExpertsArgs<'a> {
     /// `[1, experts]`, in the role [`WeightRole::Vector`](crate::WeightRole::Vector). With it, experts are ranked by
     /// `sigmoid(logit) + bias` in place of their logits. That sum is made in `f32` on every device, from the bias as
     /// it is stored: a bias is often much larger than the differences that decide.
+    ///
+    /// Two sigmoids may differ in their last bits. In the rare row where those decide, the choice is open.
     pub sigmoid_bias: Option<&'a Weight>,
     /// `(groups, kept)`: the experts form so many equal runs of two or more, and only those in the `kept` best runs may
     /// be chosen. A run scores the `f32` sum of its two best ranks, and of equal runs the first is the better.
@@ -82,12 +84,17 @@ impl Op for RouteExperts {
 
     fn reference(args: &RouteExpertsArgs<'_>, host: &mut Host<'_>) -> Result<HostTensor> {
         let (bias, mut ids) = (args.sigmoid_bias.map(|bias| host.weight(bias).floats()), Vec::new());
-        for row in host.tensor(args.logits)?.floats().chunks(args.logits.cols()) {
+        for (index, row) in host.tensor(args.logits)?.floats().chunks(args.logits.cols()).enumerate() {
             let ranks = ranks(row, bias.as_deref());
-            let mut order = descending(&ranks);
+            let (mut order, mut is_close) = (descending(&ranks), false);
             if let Some((groups, kept)) = args.groups {
-                let best = descending(&group_scores(&ranks, groups));
+                let scores = group_scores(&ranks, groups);
+                let best = descending(&scores);
                 order.retain(|id| best[..kept].contains(&(id / (row.len() / groups))));
+                is_close = has_near_tie(&scores, &best[kept - 1..], 1);
+            }
+            if bias.is_some() && (is_close || has_near_tie(&ranks, &order, args.chosen)) {
+                host.open_rows.push(index);
             }
             ids.extend(order[..args.chosen].iter().map(|&id| id as u32));
         }
@@ -140,6 +147,12 @@ fn descending(values: &[f32]) -> Vec<usize> {
     order
 }
 
+/// Whether any of the first `count` values in this `order` is within a few roundings of the next.
+fn has_near_tie(values: &[f32], order: &[usize], count: usize) -> bool {
+    let are_close = |higher: f32, lower: f32| higher - lower <= 4.0 * f32::EPSILON * higher.abs().max(1.0);
+    order.windows(2).take(count).any(|two| are_close(values[two[0]], values[two[1]]))
+}
+
 fn group_scores(ranks: &[f32], groups: usize) -> Vec<f32> {
     ranks.chunks(ranks.len() / groups).map(|run| descending(run)[..2].iter().map(|&at| run[at]).sum()).collect()
 }
@@ -150,16 +163,8 @@ fn featured([tokens, experts, chosen]: [usize; 3], has_bias: bool, groups: Optio
     let groups_name = groups.map_or(String::new(), |(groups, kept)| format!("-{kept}-of-{groups}-groups"));
     Case::new(format!("t{tokens}-{chosen}-of-{experts}{bias_name}{groups_name}"), move |trial| {
         let bias: Option<Vec<_>> = has_bias.then(|| trial.values(experts, 0.2).iter().map(|bias| bias - 2.0).collect());
-        let (dtype, offset, mut logits) = (trial.activation_dtype(), if has_bias { 0.0 } else { -4.0 }, Vec::new());
-        // Two sigmoids may differ in their last bits, so a row is drawn again when those would decide its order.
-        let is_close = |values: &[f32]| descending(values).windows(2).any(|two| values[two[0]] - values[two[1]] < 3e-6);
-        while logits.len() < tokens * experts {
-            let row: Vec<_> = trial.values(experts, 1.5).iter().map(|logit| dtype.round(logit + offset)).collect();
-            let ranks = ranks(&row, bias.as_deref());
-            if !(has_bias && (is_close(&ranks) || groups.is_some_and(|(it, _)| is_close(&group_scores(&ranks, it))))) {
-                logits.extend(row);
-            }
-        }
+        let offset = if has_bias { 0.0 } else { -4.0 };
+        let logits = trial.values(tokens * experts, 1.5).iter().map(|logit| logit + offset).collect();
         let logits = trial.tensor_of(tokens, experts, logits)?;
         let bias = bias.map(|bias| trial.vector_of(DType::F32, bias)).transpose()?;
         let args = RouteExpertsArgs::new(&logits, chosen).with_sigmoid_bias(bias.as_ref()).with_groups(groups);

@@ -54,6 +54,12 @@ impl Op for SoftCap {
         let mut cases = Vec::from(TILE_EDGES.map(plain));
         // A tanh made of exponentials cancels near zero, and overflows far from it.
         cases.extend([case("-small", (2, 64), 0.5), case("-saturated", (2, 64), 4000.0)]);
+        // Logits may have more bits than a device's other tensors.
+        cases.push(Case::new("3x65-logits", |trial| {
+            let values = trial.values(3 * 65, 8.0);
+            let logits = trial.logits_of(3, 16.0, &values)?;
+            trial.check::<Self>(SoftCapArgs::new(&logits, 30.0))
+        }));
         cases.extend([plain((1, 256_000)).real_shape(), plain((16, 262_144)).real_shape().large()]);
         cases
     }

@@ -99,8 +99,8 @@ pub(crate) fn clamped_swiglu<S: Simd>(s: S, gate: S::F, up: S::F, alpha: f32, li
     s.mul(s.mul(gate, sigmoid(s, s.mul(gate, s.splat(alpha)))), s.add(clamp(s, up, limit), s.splat(1.0)))
 }
 
-/// `cap * tanh(x / cap)`. A tanh made of exponentials would cancel near zero, which is where most scores are. This takes
-/// five terms of Lambert's continued fraction at a quarter of the argument, and doubles that twice.
+/// `cap * tanh(x / cap)`. A tanh made of exponentials would cancel near zero, which is where most scores are. This
+/// takes five terms of Lambert's continued fraction at a quarter of the argument, and doubles that twice.
 #[inline(always)]
 pub(crate) fn soft_cap<S: Simd>(s: S, x: S::F, cap: f32) -> S::F {
     // From 10 on, a tanh is 1 in f32.

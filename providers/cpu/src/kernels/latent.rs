@@ -1,8 +1,8 @@
 //! Latent attention, with a head in each lane.
 //!
 //! All heads read the same entries, so an element of the cache is broadcast to sixteen heads at once, and nothing is
-//! ever summed across lanes. That also makes the cache's two layouts equally good: it is read in squares of 16 tokens by
-//! 16 features, which lie one way round in the keys and the other in the values.
+//! ever summed across lanes. That also makes the cache's two layouts equally good: it is read in squares of 16 tokens
+//! by 16 features, which lie one way round in the keys and the other in the values.
 //!
 //! Positions are cut into segments as in [`attention`](super::attention), so a query's result is the same, bit for bit,
 //! in any batch and on any number of threads.
@@ -41,8 +41,8 @@ impl Group<'_> {
     }
 }
 
-/// A softmax over some entries is a square of weighted latents for each 16 features, not yet divided, and then one square
-/// that holds the largest scores and the sums of the weights.
+/// A softmax over some entries is a square of weighted latents for each 16 features, not yet divided, and then one
+/// square that holds the largest scores and the sums of the weights.
 const LARGEST: usize = 0;
 const TOTAL: usize = 1;
 
@@ -168,8 +168,8 @@ impl<S: Simd> Attention<'_, S> {
         );
     }
 
-    /// Widens the `index`th square of a block, and says whether its rows are tokens rather than features. The slots from
-    /// `tokens` on become zeros: they may hold anything, and a weight of zero would not cancel a NaN.
+    /// Widens the `index`th square of a block, and says whether its rows are tokens rather than features. The slots
+    /// from `tokens` on become zeros: they may hold anything, and a weight of zero would not cancel a NaN.
     #[inline(always)]
     fn read(&self, block: usize, index: usize, tokens: usize, square: &mut Square) -> bool {
         let (s, vectors, half) = (self.s, self.cache.head_vectors, self.cache.layout.head_dim);
