@@ -26,11 +26,18 @@ impl ByteSource for &'static [u8] {
     }
 }
 
-struct Deferred<T, F>(LazyLock<Vec<T>, F>);
+/// Bytes of another source, which is made when they are first read.
+struct Lazy<F>(LazyLock<Bytes, F>);
 
-impl<T: bytemuck::Pod + Send + Sync, F: FnOnce() -> Vec<T> + Send + 'static> ByteSource for Deferred<T, F> {
+impl<F: FnOnce() -> Bytes + Send + 'static> ByteSource for Lazy<F> {
     fn bytes(&self) -> &[u8] {
-        bytemuck::cast_slice(&self.0)
+        &self.0
+    }
+
+    fn release(&self, range: Range<usize>) {
+        if let Some(Ok(made)) = LazyLock::get(&self.0).map(|made| made.slice(range)) {
+            made.release();
+        }
     }
 }
 
@@ -52,7 +59,12 @@ impl Bytes {
         len: usize,
         make: impl FnOnce() -> Vec<T> + Send + 'static,
     ) -> Self {
-        Self { range: 0..len * size_of::<T>(), source: Arc::new(Deferred(LazyLock::new(make))) }
+        Self::lazy(len * size_of::<T>(), || Self::new(make()))
+    }
+
+    /// The `len` bytes that `make` returns, which is called only if they are read. They can be released as its can.
+    pub fn lazy(len: usize, make: impl FnOnce() -> Self + Send + 'static) -> Self {
+        Self { range: 0..len, source: Arc::new(Lazy(LazyLock::new(make))) }
     }
 
     /// Its length, which leaves deferred bytes unmade.

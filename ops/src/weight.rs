@@ -128,7 +128,8 @@ pub enum HostWeight {
     Dense(HostTensor),
     /// Packed 4-bit or 8-bit codes.
     Affine(AffineWeight),
-    /// Blocks from a GGUF file, for a device that [reads them](crate::Device::reads_ggml).
+    /// Blocks from a GGUF file, or MXFP4 or FP8 from safetensors, for a device that
+    /// [reads them](crate::Device::reads_ggml).
     Ggml(GgmlWeight),
 }
 
@@ -144,7 +145,10 @@ impl HostWeight {
 
     /// The bytes that the checkpoint spends on it.
     pub fn size_in_bytes(&self) -> u64 {
-        self.parts().iter().map(|part| part.size() as u64).sum()
+        match self {
+            Self::Ggml(ggml) => ggml.size_in_bytes(),
+            _ => self.parts().iter().map(|part| part.size() as u64).sum(),
+        }
     }
 
     /// Writes the values of one row to `out`.
@@ -187,7 +191,7 @@ impl HostWeight {
         match self {
             Self::Dense(tensor) => vec![tensor.bytes()],
             Self::Affine(affine) => vec![affine.codes.bytes(), affine.scales.bytes(), affine.biases.bytes()],
-            Self::Ggml(ggml) => vec![&ggml.bytes],
+            Self::Ggml(ggml) => ggml.parts(),
         }
     }
 }

@@ -33,21 +33,6 @@ fn packed_codes_start_at_the_lowest_bits_and_scales_may_be_negative() {
     assert_eq!(affine(vec![0xff00_0201, 0, 0, 0, 0, 0, 0, 0], 8)[..4], [0.5, 0., 1., -126.5]);
 }
 
-/// Four rows of two blocks. No byte has its second bit from the top set, so every scale is finite.
-fn ggml(kind: GgmlType) -> GgmlWeight {
-    let bytes = (0..8 * kind.block_bytes() as u32).map(|at| (at.wrapping_mul(2_654_435_761) >> 24) as u8 & 0xbf);
-    GgmlWeight::new(kind, Shape::new(4, 2 * kind.block_len()), Bytes::new(Vec::from_iter(bytes))).unwrap()
-}
-
-#[test]
-fn the_affine_form_of_ggml_blocks_has_the_same_values() {
-    for &kind in GgmlType::ALL {
-        let weight = ggml(kind).with_interleaved_heads(4).unwrap();
-        let affine = weight.to_affine().map(|affine| HostWeight::Affine(affine).floats());
-        assert_eq!(affine, (kind != GgmlType::Q6_K).then(|| HostWeight::Ggml(weight).floats()), "{kind}");
-    }
-}
-
 #[test]
 fn deferred_bytes_are_not_made_for_a_weight_that_nothing_reads() {
     let unmade = HostTensor::new(Shape::new(2, 2), DType::F32, Bytes::deferred::<f32>(4, || panic!("made"))).unwrap();

@@ -3,6 +3,7 @@
 mod contracts;
 mod extended;
 mod fused;
+mod ggml;
 mod selector;
 mod validation;
 

@@ -12,10 +12,10 @@ use opsel_ops::{
 
 use crate::activations::Activations;
 use crate::buffer::Recycler;
-use crate::ggml_panels::Header;
+use crate::ggml_panels::Layout;
 use crate::matrix::Matrix;
 use crate::pages::Arena;
-use crate::panels::Panels;
+use crate::panels::{Format, Panels};
 use crate::repacker::Repacker;
 use crate::{CpuKvCache, CpuTensor, ThreadPool, kv, simd};
 
@@ -130,12 +130,12 @@ impl Device for Cpu {
     }
 
     fn reads_ggml(&self, kind: GgmlType) -> bool {
-        Header::of(kind).is_some()
+        kind == GgmlType::FP8 || Layout::of(kind).is_some()
     }
 
     fn weight_precision(&self, weight: &HostWeight, role: WeightRole) -> Precision {
-        match (weight, role) {
-            (HostWeight::Affine(_) | HostWeight::Ggml(_), WeightRole::Matmul) => Precision::Reduced,
+        match (Format::of(weight), role) {
+            (Some(Format::Affine { .. } | Format::Ggml(_)), WeightRole::Matmul) => Precision::Reduced,
             _ => self.precision(),
         }
     }

@@ -11,16 +11,18 @@
 //! | f16 | two inputs, in the first and the second half of the line |
 //! | 8-bit | four inputs, in the bytes of each word |
 //! | 4-bit | eight inputs: four in the low nibbles of each word, then four in the high ones |
+//! | FP8 | four inputs, in the quarters of the line |
 //!
-//! Each group of quantised inputs starts with its 16 scales and 16 biases. [`ggml_panels`] has ggml's formats.
+//! Each group of affine inputs starts with its 16 scales and 16 biases, and each group of FP8 with its 16 scales.
+//! [`ggml_panels`] has ggml's formats.
 
 use std::array::from_fn;
 use std::hint::black_box;
 
-use opsel_ops::{AffineWeight, DType, HostTensor, HostWeight, Shape};
+use opsel_ops::{AffineWeight, DType, GgmlType, GgmlWeight, HostTensor, HostWeight, Shape};
 
-use crate::ggml_panels::{self, Header};
-use crate::simd::{Halves, LANES, Line, prefetch, transpose_words};
+use crate::ggml_panels::{self, Layout};
+use crate::simd::{F8_STEP, Halves, LANES, Line, prefetch, transpose_words};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Float {
@@ -50,7 +52,8 @@ impl Float {
 pub(crate) enum Format {
     Dense(Float),
     Affine { bits: usize, group_size: usize, scales: Float },
-    Ggml { bits: usize, header: Header },
+    Ggml(GgmlType),
+    Fp8 { group_size: usize },
 }
 
 impl Format {
@@ -67,7 +70,10 @@ impl Format {
                     scales,
                 })
             }
-            HostWeight::Ggml(ggml) => Some(Self::Ggml { bits: ggml.kind().bits(), header: Header::of(ggml.kind())? }),
+            HostWeight::Ggml(ggml) => match ggml.kind() {
+                GgmlType::FP8 => Some(Self::Fp8 { group_size: ggml.scale_span() }),
+                kind => Layout::of(kind).map(|_| Self::Ggml(kind)),
+            },
             _ => None,
         }
     }
@@ -90,7 +96,8 @@ impl Panels {
             Format::Affine { bits, group_size, scales } => {
                 shape.cols() / group_size * scales.pair_lines() + shape.cols() * bits / 32
             }
-            Format::Ggml { bits, header } => header.panel_lines(bits, shape.cols() / ggml_panels::RUN),
+            Format::Ggml(kind) => Layout::of(kind)?.panel_lines(shape.cols() / ggml_panels::RUN),
+            Format::Fp8 { group_size } => shape.cols().div_ceil(group_size) + shape.cols() / 4,
         };
         Some(Self { host: weight.clone(), panel_lines, shape, format })
     }
@@ -105,6 +112,7 @@ impl Panels {
         match (&self.host, self.format) {
             (HostWeight::Dense(tensor), Format::Dense(float)) => pack_dense(tensor, float, panel, out),
             (HostWeight::Affine(affine), Format::Affine { scales, .. }) => pack_affine(affine, scales, panel, out),
+            (HostWeight::Ggml(ggml), Format::Fp8 { group_size }) => pack_fp8(ggml, group_size, panel, out),
             (HostWeight::Ggml(ggml), _) => ggml_panels::pack(ggml, panel, out),
             _ => unreachable!("the format is that of the weight"),
         }
@@ -123,8 +131,8 @@ impl Panels {
             HostWeight::Dense(tensor) => tensor,
             HostWeight::Affine(affine) => affine.codes(),
             HostWeight::Ggml(ggml) => {
-                let rows = (0..self.shape.rows()).step_by((FAULT_AROUND / ggml.row(0).len()).max(1));
-                return rows.for_each(|row| _ = black_box(ggml.row(row)[0]));
+                let rows = (0..self.shape.rows()).step_by((FAULT_AROUND / ggml.stored_row(0).len()).max(1));
+                return rows.for_each(|row| _ = black_box(ggml.stored_row(row)[0]));
             }
             _ => return,
         };
@@ -188,6 +196,29 @@ fn pack_affine(affine: &AffineWeight, float: Float, panel: usize, out: &mut [Lin
         if affine.bits() == 4 {
             lines.iter_mut().for_each(|line| line.0 = line.0.map(interleave_nibbles));
         }
+    }
+}
+
+fn pack_fp8(weight: &GgmlWeight, group_size: usize, panel: usize, out: &mut [Line]) {
+    const KIND: GgmlType = GgmlType::FP8;
+    let rows: Vec<_> = (panel * LANES..weight.shape().rows()).take(LANES).map(|row| weight.blocks(row)).collect();
+    let mut words = [Line([0; LANES]); KIND.block_len() / 4];
+    for (group, lines) in out.chunks_mut(1 + group_size / 4).enumerate() {
+        let (mut scales, mut has_nan) = ([0.0; LANES], [0; LANES]);
+        for (run, lines) in (group * group_size / KIND.block_len()..).zip(lines[1..].chunks_mut(words.len())) {
+            for (lane, row) in rows.iter().enumerate() {
+                let run = KIND.unpack(row, run);
+                words.iter_mut().zip(run.codes).for_each(|(line, word)| line.0[lane] = word);
+                scales[lane] = run.wide_scale / F8_STEP;
+            }
+            for (line, Line(words)) in lines.iter_mut().zip(words) {
+                // Only a NaN's seven low bits carry into the eighth.
+                has_nan = from_fn(|lane| has_nan[lane] | ((words[lane] & 0x7f7f_7f7f) + 0x0101_0101) & 0x8080_8080);
+                *line = bytemuck::cast([0, 8, 16, 24].map(|shift| words.map(|word| (word >> shift) as u8)));
+            }
+        }
+        // The kernel reads a NaN's code as a number, so its scale stands in for it.
+        lines[0].0 = from_fn(|lane| if has_nan[lane] == 0 { scales[lane] } else { f32::NAN }.to_bits());
     }
 }
 

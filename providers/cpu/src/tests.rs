@@ -114,8 +114,21 @@ fn ggml(shape: Shape, kind: GgmlType) -> HostWeight {
     let extremes = [0, 255].into_iter().flat_map(|byte| std::iter::repeat_n(byte, row_bytes));
     let mut bytes: Vec<u8> = extremes.chain(noise).take(shape.rows() * row_bytes).collect();
     for block in bytes.chunks_mut(kind.block_bytes()) {
-        let high_bytes: &[usize] = if kind == GgmlType::Q6_K { &[209] } else { &[1, 3] };
+        let high_bytes: &[usize] = match kind {
+            GgmlType::Q2_K => &[81, 83],
+            GgmlType::Q3_K => &[109],
+            GgmlType::Q6_K => &[209],
+            GgmlType::Q4_1 | GgmlType::Q5_1 | GgmlType::Q4_K | GgmlType::Q5_K => &[1, 3],
+            GgmlType::MXFP4 | GgmlType::FP8 => &[],
+            _ => &[1],
+        };
         high_bytes.iter().for_each(|&at| block[at] = block[at] & 0x83 | 0x3c);
+        if kind == GgmlType::MXFP4 {
+            block[0] = 126 + block[0] % 4;
+        } else if kind == GgmlType::FP8 {
+            block[3] = block[3] & 0x80 | 0x3f;
+            block[4..].iter_mut().filter(|code| **code & 127 == 127).for_each(|code| *code -= 1);
+        }
     }
     HostWeight::Ggml(GgmlWeight::new(kind, shape, Bytes::new(bytes)).unwrap())
 }

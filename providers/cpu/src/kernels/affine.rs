@@ -107,7 +107,7 @@ impl<S: Simd, const BITS: usize> Microkernel<S> for Affine<BITS> {
             // SAFETY: by the assertion, the panels have a group of lines for each group of runs.
             let scales = unsafe { self.header(s, &panels, header, 0) };
             for x in group {
-                let mut dots = [[s.dot_zero(); COLS]; ROWS];
+                let mut dots = [[s.dot_from(0); COLS]; ROWS];
                 for pair in 0..RUN / 8 {
                     // SAFETY: as above.
                     unsafe {
@@ -119,7 +119,7 @@ impl<S: Simd, const BITS: usize> Microkernel<S> for Affine<BITS> {
                 for row in 0..ROWS {
                     let step = s.splat(x[row].step);
                     for col in 0..COLS {
-                        let dot = s.dot_to_f32::<BITS>(dots[row][col]);
+                        let dot = s.dot_to_f32(dots[row][col], BITS == 8);
                         sums[row][col] = s.mul_add(dot, s.mul(step, scales[col]), sums[row][col]);
                     }
                 }
@@ -178,7 +178,7 @@ unsafe fn step<S: Simd, const BITS: usize, const ROWS: usize, const COLS: usize>
         }
         let codes = if BITS == 4 { s.nibbles(line, second) } else { s.bytes(line) };
         for row in 0..ROWS {
-            dots[row][col] = s.dot::<BITS>(dots[row][col], codes, x[row].words[word]);
+            dots[row][col] = s.dot(dots[row][col], codes, x[row].words[word], BITS == 8);
         }
     }
 }

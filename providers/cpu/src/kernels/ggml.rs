@@ -1,74 +1,80 @@
-//! 8-bit activations against ggml's formats, in the layout of [`ggml_panels`](crate::ggml_panels).
+//! 8-bit activations against ggml's integer formats, in the layout of [`ggml_panels`](crate::ggml_panels).
 //!
-//! Codes are unsigned, and their products with a run of activations are summed in integers. Below 6 bits a run then
-//! adds `scale * Σ code · x + bias * Σ x`, as an affine group does. Q6_K and Q8_0 are centred on a fixed code, whose
-//! share is taken from the integer sum: that is exact, and saves a multiplication.
+//! Codes are unsigned, and their products with a run of activations are summed in integers. Such a sum starts from minus
+//! the share of the type's centre, which is exact. It also halves the sum's range, so that up to 5 bits, and 6 in half a
+//! run, it fits the 16 bits in which some tiers add. A run then adds `scale * sum`, and `bias * Σ x` if it has an offset.
+
+use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
 
 use super::matmul::Microkernel;
 use super::tiling::Stream;
-use crate::ggml_panels::{Header, RUN};
-use crate::simd::{Halves, LANES, Line, Simd, Tile};
+use crate::ggml_panels::{Factors, Field, Header, Kind, Planes, RUN};
+use crate::simd::{Halves, LANES, Lanes, Line, Simd, Tile};
 
 /// A run of activations, each `step` times a signed byte.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Rounded {
     words: [u32; RUN / 4],
+    /// NaN if an activation is not finite.
     step: f32,
-    /// For each part of the run that has a scale: the sum of its activations, or for centred codes the sum of its
-    /// bytes times the centre. A NaN or an infinity reaches the result through these.
-    totals: [f32; 2],
+    /// Each part's [`Simd::dot_from`] if the codes have a centre, and then the bits of its sum if they have an offset.
+    extras: [u32; 2],
 }
 
-/// `FACTORS` says that runs have factors of their own. That leaves no branch in the innermost loop: with one, the compiler
-/// keeps activations and sums on the stack.
 #[derive(Clone, Copy)]
-pub(super) struct Ggml<const BITS: usize, const FACTORS: bool>(pub(super) Header);
+pub(super) struct Ggml<K>(pub(super) PhantomData<K>);
 
-impl<const BITS: usize, const FACTORS: bool> Ggml<BITS, FACTORS> {
-    const IS_CENTRED: bool = BITS >= 6;
+impl<K: Kind> Ggml<K> {
+    /// Whether the kernel multiplies by whole bytes.
+    const IS_WIDE: bool = K::LAYOUT.centre == 128;
+    const IS_CENTRED: bool = K::LAYOUT.centre != 0;
+    /// Where the sums are in [`Rounded::extras`].
+    const TOTALS: usize = Self::IS_CENTRED as usize * K::LAYOUT.parts;
 
-    /// The header, as a constant wherever it can be one.
+    /// What the tier's bytes exceed their values by.
     #[inline(always)]
-    fn header(self) -> Header {
-        match (BITS, FACTORS) {
-            (6, _) => Header::ByteFactors,
-            (_, true) => Header::SixBitFactors,
-            (..8, _) if self.0 == Header::ScaleAndOffset => Header::ScaleAndOffset,
-            _ => Header::Scales,
+    fn excess<S: Simd>() -> f32 {
+        f32::from(K::LAYOUT.centre) - if Self::IS_WIDE { S::BYTE_OFFSET } else { 0.0 }
+    }
+
+    /// The start of an integer sum over the activations `bytes`, each lane of which may be the sum of two.
+    #[inline(always)]
+    fn start<S: Simd>(s: S, bytes: S::F) -> u32 {
+        const FIRST_PAIRS: Lanes = [1., 1., 0., 0., 1., 1., 0., 0., 1., 1., 0., 0., 1., 1., 0., 0.];
+        let share = |bytes: S::F| (-Self::excess::<S>() * s.reduce_sum(bytes)) as i32;
+        if S::SUMS_PAIRS && !Self::IS_WIDE {
+            let first = s.mul(bytes, s.load(&FIRST_PAIRS));
+            u32::from(share(first) as u16) | share(s.sub(bytes, first)).cast_unsigned() << 16
+        } else {
+            share(bytes).cast_unsigned()
         }
     }
 
-    /// The scale and the bias of one half of run `run` of a group. Centred codes do not use the bias.
-    ///
-    /// # Safety
-    /// `header` must point to the group, which must have that run.
+    /// The scale and the bias of one part of run `run` of a group. The bias means nothing without an offset.
     #[inline(always)]
-    unsafe fn scale_and_bias<S: Simd>(self, s: S, header: *const Line, run: usize, half: usize) -> (S::F, S::F) {
-        // SAFETY: only lines of the header are asked for.
-        let line = |index: usize| unsafe { &*header.add(index) };
-        let halves = bytemuck::must_cast_ref::<_, [Halves; 2]>(line(0));
-        match self.header() {
-            Header::Scales | Header::ScaleAndOffset => {
-                // Without an offset, the bias is a multiple of the scale.
-                let has_offset = self.header() == Header::ScaleAndOffset;
-                let times = s.splat([-((1 << (BITS - 1)) as f32), 1.0][usize::from(has_offset)]);
-                (s.load_f16(&halves[run % 2]), s.mul(s.load_f16(&halves[(run % 2) | usize::from(has_offset)]), times))
+    fn scale_and_bias<S: Simd>(s: S, header: &Line, factors: &Factors, run: usize, part: usize) -> (S::F, S::F) {
+        let halves = bytemuck::must_cast_ref::<_, [Halves; 2]>(header);
+        let (scale, bias) = match K::LAYOUT.header {
+            Header::Scales => (s.load_f16(&halves[run % 2]), s.splat(0.0)),
+            Header::ScaleAndOffset => (s.load_f16(&halves[0]), s.load_f16(&halves[1])),
+            Header::Exponents => {
+                let exponents = s.shift_left(s.shift_right(s.load_words(header), 8 * run as i32), 23);
+                (s.mask(exponents, f32::INFINITY.to_bits()), s.splat(0.0))
             }
-            Header::SixBitFactors => {
-                let (bytes, shift) = (line(1 + run / 4), run % 4 * 8);
-                let first = s.words_to_f32(s.bits(bytes, shift, 63));
-                let second = s.words_to_f32(s.join(s.bits(bytes, shift + 6, 3), s.bits(line(3), run * 4, 15), 2));
+            Header::Factors { centre, .. } => {
+                let vectors = bytemuck::must_cast_ref::<_, [[i8; LANES]; 32]>(factors);
+                let of_scale = s.load_i8(&vectors[K::LAYOUT.factor(run, part, false) % 32]);
+                let of_offset = s.load_i8(&vectors[K::LAYOUT.factor(run, part, true) % 32]);
+                let of_scale = if centre == 0 { of_scale } else { s.sub(of_scale, s.splat(f32::from(centre))) };
                 let offset = s.sub(s.splat(-0.0), s.load_f16(&halves[1]));
-                (s.mul(s.load_f16(&halves[0]), first), s.mul(offset, second))
+                (s.mul(s.load_f16(&halves[0]), of_scale), s.mul(offset, of_offset))
             }
-            Header::ByteFactors => {
-                let factor = s.words_to_f32(s.bits(line(1 + run / 2), run % 2 * 16 + half * 8, 255));
-                (s.mul(s.load_f16(&halves[0]), s.sub(factor, s.splat(128.0))), s.splat(0.0))
-            }
-        }
+        };
+        // A type with an offset has no centre of its own, so the one that was taken off comes back.
+        (scale, if Self::IS_CENTRED { s.mul_add(scale, s.splat(Self::excess::<S>()), bias) } else { bias })
     }
 
     /// Adds the products of the four inputs of `word`, for the run whose lines start at `at`.
@@ -85,28 +91,38 @@ impl<const BITS: usize, const FACTORS: bool> Ggml<BITS, FACTORS> {
         word: usize,
     ) {
         for col in 0..COLS {
-            // SAFETY: a run has `BITS` lines.
-            let line = |index: usize| unsafe { panels[col].lines.get_unchecked(at + index) };
-            if word < BITS {
+            // SAFETY: the caller's promise.
+            let lines = unsafe { panels[col].lines.get_unchecked(at..at + K::LAYOUT.codes.stored_lines()) };
+            if word < lines.len() {
                 panels[col].prefetch(at + word);
             }
-            let codes = match BITS {
-                4 => s.nibbles(line(word / 2), word % 2 == 1),
-                5 => s.join(s.nibbles(line(word / 2), word % 2 == 1), s.bits(line(4), word, 0x0101_0101), 4),
-                6 => {
-                    let above = s.bits(line(4 + word / 4), word % 4 * 2, 0x0303_0303);
-                    s.join(s.nibbles(line(word / 2), word % 2 == 1), above, 4)
-                }
-                _ => s.bytes(line(word)),
+            let mut codes = match const { K::LAYOUT.codes.bits } {
+                8 => s.bytes(&lines[word]),
+                _ => unpack(s, K::LAYOUT.codes, lines, word),
             };
+            if let Some(levels) = const { K::LAYOUT.levels } {
+                codes = s.look_up(codes, &levels.map(|level| level.wrapping_add_unsigned(Self::excess::<S>() as u8)));
+            }
             for row in 0..ROWS {
-                dots[row][col] = s.dot::<BITS>(dots[row][col], codes, x[row].words[word]);
+                dots[row][col] = s.dot(dots[row][col], codes, x[row].words[word], Self::IS_WIDE);
             }
         }
     }
 }
 
-impl<S: Simd, const BITS: usize, const FACTORS: bool> Microkernel<S> for Ggml<BITS, FACTORS> {
+/// Line `index` of those that `stored` holds as `planes`.
+#[inline(always)]
+fn unpack<S: Simd>(s: S, planes: Planes, stored: &[Line], index: usize) -> S::Bytes {
+    let Field { line, shift, mask } = planes.field(index, false);
+    let low =
+        if planes.low_bits() == 4 { s.nibbles(&stored[line], shift > 0) } else { s.bits(&stored[line], shift, mask) };
+    match planes.field(index, true) {
+        Field { mask: 0, .. } => low,
+        Field { line, shift, mask } => s.join(low, s.bits(&stored[line], shift, mask), planes.low_bits()),
+    }
+}
+
+impl<S: Simd, K: Kind> Microkernel<S> for Ggml<K> {
     type Packed = Rounded;
     const RUN: usize = RUN;
     const ROWS: usize = S::INT_ROWS;
@@ -120,13 +136,20 @@ impl<S: Simd, const BITS: usize, const FACTORS: bool> Microkernel<S> for Ggml<BI
     fn pack(self, s: S, row: &[f32], out: &mut [Rounded], stride: usize) {
         for (run, values) in row.as_chunks::<LANES>().0.as_chunks().0.iter().enumerate() {
             let out = &mut out[run * stride];
-            let (step, [low, high]) = super::affine::round_run(s, values, &mut out.words);
-            out.step = step;
-            out.totals = match BITS {
-                6 => [32.0 * s.reduce_sum(low), 32.0 * s.reduce_sum(high)],
-                8 => [(128.0 - S::BYTE_OFFSET) * s.reduce_sum(s.add(low, high)), 0.0],
-                _ => [step * s.reduce_sum(s.add(low, high)), 0.0],
-            };
+            let (step, halves) = super::affine::round_run(s, values, &mut out.words);
+            let whole = s.add(halves[0], halves[1]);
+            // An exponent is that of twice the scale.
+            let worth = if K::LAYOUT.header == Header::Exponents { 0.5 } else { 1.0 };
+            out.step = worth * step + 0.0 * s.reduce_sum(whole);
+            for (part, half) in halves.into_iter().enumerate().take(K::LAYOUT.parts) {
+                let bytes = if K::LAYOUT.parts == 1 { whole } else { half };
+                if Self::IS_CENTRED {
+                    out.extras[part] = Self::start(s, bytes);
+                }
+                if K::LAYOUT.has_offset {
+                    out.extras[Self::TOTALS + part] = (step * s.reduce_sum(bytes)).to_bits();
+                }
+            }
         }
     }
 
@@ -137,48 +160,60 @@ impl<S: Simd, const BITS: usize, const FACTORS: bool> Microkernel<S> for Ggml<BI
         x: &[[Rounded; ROWS]],
         panels: [Stream<'_>; COLS],
     ) -> [[S::F; COLS]; ROWS] {
-        let form = self.header();
+        let layout = K::LAYOUT;
         for panel in panels {
-            assert_eq!(panel.lines.len(), form.panel_lines(BITS, x.len()));
+            assert_eq!(panel.lines.len(), layout.panel_lines(x.len()));
         }
-        let mut sums = [[s.splat(0.0); COLS]; ROWS];
+        let (mut sums, mut factors) = ([[s.splat(0.0); COLS]; ROWS], [Factors::zeroed(); COLS]);
         let mut at = 0;
-        for group in x.chunks(form.runs()) {
-            let header = at;
-            at += form.lines();
-            for (run, x) in group.iter().enumerate() {
-                for panel in panels {
-                    panel.prefetch(header + run * form.lines() / 8);
+        for group in x.chunks(layout.runs()) {
+            let mut headers = [&Line([0; LANES]); COLS];
+            for col in 0..COLS {
+                // SAFETY: by the assertion, the panels have a header for each group.
+                let lines = unsafe { panels[col].lines.get_unchecked(at..at + layout.header_lines()) };
+                headers[col] = &lines[0];
+                for line in 0..lines.len() {
+                    panels[col].prefetch(at + line);
                 }
+                if let Header::Factors { planes, .. } = layout.header {
+                    for (index, out) in factors[col].iter_mut().enumerate().take(planes.lines) {
+                        s.store_bytes(unpack(s, planes, &lines[1..], index), out);
+                    }
+                }
+            }
+            at += layout.header_lines();
+            for (run, x) in group.iter().enumerate() {
                 // A macro, since the compiler unrolls no loop of this size, and the shifts should be constants.
                 macro_rules! add_part {
                     ($part:literal: $($word:literal)*) => {{
-                        let mut dots = [[s.dot_zero(); COLS]; ROWS];
+                        let mut dots = [[s.dot_from(0); COLS]; ROWS];
+                        if Self::excess::<S>() != 0.0 {
+                            for row in 0..ROWS {
+                                dots[row] = [s.dot_from(x[row].extras[$part]); COLS];
+                            }
+                        }
                         // SAFETY: by the assertion, the panels have the lines of each run.
                         $(unsafe { Self::step(s, &mut dots, x, &panels, at, $word) };)*
                         for col in 0..COLS {
-                            let header = panels[col].lines.as_ptr().wrapping_add(header);
-                            // SAFETY: by the assertion, the panels have a header for each group.
-                            let (scale, bias) = unsafe { self.scale_and_bias(s, header, run, $part) };
+                            let (scale, bias) = Self::scale_and_bias(s, headers[col], &factors[col], run, $part);
                             for row in 0..ROWS {
-                                let (sum, total) = (&mut sums[row][col], s.splat(x[row].totals[$part]));
-                                let dot = s.dot_to_f32::<BITS>(dots[row][col]);
-                                let scale = s.mul(s.splat(x[row].step), scale);
-                                *sum = match Self::IS_CENTRED {
-                                    true => s.mul_add(s.sub(dot, total), scale, *sum),
-                                    false => s.mul_add(dot, scale, s.mul_add(total, bias, *sum)),
-                                };
+                                let (sum, dot) = (&mut sums[row][col], s.dot_to_f32(dots[row][col], Self::IS_WIDE));
+                                if layout.has_offset {
+                                    let total = f32::from_bits(x[row].extras[(Self::TOTALS + $part) % 2]);
+                                    *sum = s.mul_add(s.splat(total), bias, *sum);
+                                }
+                                *sum = s.mul_add(dot, s.mul(s.splat(x[row].step), scale), *sum);
                             }
                         }
                     }};
                 }
-                if BITS == 6 {
+                if const { K::LAYOUT.parts == 2 } {
                     add_part!(0: 0 1 2 3);
                     add_part!(1: 4 5 6 7);
                 } else {
                     add_part!(0: 0 1 2 3 4 5 6 7);
                 }
-                at += BITS;
+                at += layout.codes.stored_lines();
             }
         }
         sums

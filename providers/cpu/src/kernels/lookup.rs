@@ -2,7 +2,6 @@
 
 use opsel_ops::{HostTensor, HostWeight};
 
-use crate::ggml_panels::{Header, RUN};
 use crate::panels::{Float, Format};
 use crate::simd::{Halves, LANES, Simd};
 
@@ -19,23 +18,6 @@ pub(crate) fn read_row<S: Simd>(s: S, table: &HostWeight, row: usize, out: &mut 
                 for (index, out) in (group * group_size..).zip(out) {
                     let code = u32::from(codes[index * bits / 8]) >> (index * bits % 8) & ((1 << bits) - 1);
                     *out = code as f32 * scale[0] + bias[0];
-                }
-            }
-        }
-        (HostWeight::Ggml(ggml), Some(Format::Ggml { bits, header })) => {
-            let (row, centre) = (ggml.row(row), (1 << (bits - 1)) as f32);
-            for (run, out) in out.chunks_mut(RUN).enumerate() {
-                let run = ggml.kind().unpack(row, run);
-                let [scale, offset] = [run.scale, run.offset].map(|bits| half::f16::from_bits(bits).to_f32());
-                let factors = run.factors.map(f32::from);
-                for (index, out) in out.iter_mut().enumerate() {
-                    let code = f32::from(run.codes[index / 4].to_le_bytes()[index % 4]);
-                    *out = match header {
-                        Header::Scales => scale * (code - centre),
-                        Header::ScaleAndOffset => scale * code + offset,
-                        Header::SixBitFactors => scale * factors[0] * code - offset * factors[1],
-                        Header::ByteFactors => scale * factors[index / LANES] * (code - centre),
-                    };
                 }
             }
         }

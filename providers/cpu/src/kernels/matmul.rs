@@ -1,5 +1,6 @@
 //! Matrix products: which innermost loop serves a weight, and what all of them share.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
@@ -8,10 +9,11 @@ use opsel_ops::Result;
 use super::affine::Affine;
 use super::bf16::{ByLine, EXPANDING_ROWS, Expanding, Paired};
 use super::dense::{Bf16, Dense, F16, F32};
+use super::fp8::Fp8;
 use super::ggml::Ggml;
 use super::rowwise;
 use super::tiling::{self, Kernel, Operand, Product, Stream};
-use crate::ggml_panels::Header;
+use crate::ggml_panels::{ForKind, Kind, for_kind};
 use crate::matrix::{Matrix, View};
 use crate::panels::{Float, Format};
 use crate::pool::Disjoint;
@@ -113,16 +115,20 @@ fn operand<'a, S: Simd>(s: S, cpu: &Cpu, x: &[f32], weight: &'a Matrix, out: &'a
         }
         Format::Affine { bits: 4, group_size, scales } => boxed(s, Affine::<4> { group_size, scales }),
         Format::Affine { group_size, scales, .. } => boxed(s, Affine::<8> { group_size, scales }),
-        Format::Ggml { bits, header } => match (bits, header == Header::SixBitFactors) {
-            (4, false) => boxed(s, Ggml::<4, false>(header)),
-            (4, true) => boxed(s, Ggml::<4, true>(header)),
-            (5, false) => boxed(s, Ggml::<5, false>(header)),
-            (5, true) => boxed(s, Ggml::<5, true>(header)),
-            (6, _) => boxed(s, Ggml::<6, true>(header)),
-            _ => boxed(s, Ggml::<8, false>(header)),
-        },
+        Format::Ggml(kind) => for_kind(kind, GgmlKernel(s)),
+        Format::Fp8 { group_size } => boxed(floats, Fp8 { group_size }),
     };
     Operand::new(kernel, view, reads_compact, Disjoint::new(out))
+}
+
+struct GgmlKernel<S>(S);
+
+impl<S: Simd> ForKind for GgmlKernel<S> {
+    type Output = Box<dyn Kernel>;
+
+    fn run<K: Kind>(self) -> Box<dyn Kernel> {
+        boxed(self.0, Ggml::<K>(PhantomData))
+    }
 }
 
 /// The spilled lines of a compact matrix, if its panels are best expanded in registers.

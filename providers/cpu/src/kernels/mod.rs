@@ -6,6 +6,7 @@ mod bf16;
 pub(crate) mod delta_rule;
 mod dense;
 pub(crate) mod extended;
+mod fp8;
 mod ggml;
 pub(crate) mod latent;
 pub(crate) mod lookup;

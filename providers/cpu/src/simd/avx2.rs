@@ -47,12 +47,12 @@ impl Simd for Avx2 {
     const FLOAT_ROWS: usize = 6;
     const INT_ROWS: usize = 4;
     const BYTE_OFFSET: f32 = 128.0;
+    const SUMS_PAIRS: bool = true;
 
     type Floats = Self;
     type Bf16 = Portable;
     type F = Floats;
     type Bytes = Ints;
-    /// Pairs of i16 for nibbles, where 16 products of at most 15 × 127 fit; i32 for bytes.
     type Dot = Ints;
 
     #[inline]
@@ -114,6 +114,14 @@ impl Simd for Avx2 {
         }
         fn load_f16(from: &Halves) -> Floats {
             both!(h => _mm256_cvtph_ps(_mm_loadu_si128(from.as_ptr().add(8 * h).cast())))
+        }
+        fn load_f8(from: &[u8; LANES]) -> Floats {
+            let halves = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.as_ptr().cast())));
+            let halves = _mm256_and_si256(halves, _mm256_set1_epi16(!0x4000));
+            [_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves))]
+        }
+        fn load_i8(from: &[i8; LANES]) -> Floats {
+            both!(h => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.as_ptr().add(8 * h).cast()))))
         }
         fn load_bf16(from: &Halves) -> Floats {
             let words = both!(h => _mm256_cvtepu16_epi32(_mm_loadu_si128(from.as_ptr().add(8 * h).cast())));
@@ -184,24 +192,23 @@ impl Simd for Avx2 {
         fn join(low: Ints, high: Ints, shift: usize) -> Ints {
             both!(h => _mm256_or_si256(low[h], _mm256_sllv_epi32(high[h], _mm256_set1_epi32(shift as i32))))
         }
-        fn words_to_f32(words: Ints) -> Floats { both!(h => _mm256_cvtepi32_ps(words[h])) }
-        fn dot_zero() -> Ints { [_mm256_setzero_si256(); 2] }
-        fn dot<const BITS>(sum: Ints, weights: Ints, x: u32) -> Ints {
+        fn look_up(bytes: Ints, table: &[i8; 16]) -> Ints {
+            both!(h => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), bytes[h]))
+        }
+        fn store_bytes(bytes: Ints, to: &mut Line) { to.0.as_mut_ptr().cast::<Ints>().write(bytes) }
+        fn dot_from(start: u32) -> Ints { [_mm256_set1_epi32(start.cast_signed()); 2] }
+        fn dot(sum: Ints, weights: Ints, x: u32, wide: bool) -> Ints {
             let x = _mm256_set1_epi32(x.cast_signed());
-            both!(h => if BITS == 4 {
-                settled(_mm256_add_epi16(sum[h], _mm256_maddubs_epi16(weights[h], x)))
-            } else if BITS < 8 {
-                let pairs = _mm256_maddubs_epi16(weights[h], x);
-                settled(_mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
-            } else {
+            both!(h => if wide {
                 // With the weight's sign moved to `x`, a pair of products is at most 2 × 128 × 127 and fits an i16.
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights[h]), _mm256_sign_epi8(x, weights[h]));
                 settled(_mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+            } else {
+                settled(_mm256_add_epi16(sum[h], _mm256_maddubs_epi16(weights[h], x)))
             })
         }
-        fn dot_to_f32<const BITS>(sum: Ints) -> Floats {
-            let ones = _mm256_set1_epi16(1);
-            both!(h => _mm256_cvtepi32_ps(if BITS == 4 { _mm256_madd_epi16(sum[h], ones) } else { sum[h] }))
+        fn dot_to_f32(sum: Ints, wide: bool) -> Floats {
+            both!(h => _mm256_cvtepi32_ps(if wide { sum[h] } else { _mm256_madd_epi16(sum[h], _mm256_set1_epi16(1)) }))
         }
     }
 }

@@ -21,12 +21,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const FLOAT_ROWS: usize = 12;
     const INT_ROWS: usize = 8;
     const BYTE_OFFSET: f32 = if VNNI { 0.0 } else { 128.0 };
+    const SUMS_PAIRS: bool = !VNNI;
 
     type Floats = Avx512<false>;
     type Bf16 = Avx512Bf16;
     type F = __m512;
     type Bytes = __m512i;
-    /// Without VNNI, pairs of i16 for nibbles, where 16 products of at most 15 × 127 fit; otherwise i32.
     type Dot = __m512i;
 
     #[inline]
@@ -93,6 +93,13 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn load(from: &Lanes) -> __m512 { _mm512_loadu_ps(from.as_ptr()) }
         fn store(value: __m512, to: &mut Lanes) { _mm512_storeu_ps(to.as_mut_ptr(), value) }
         fn load_f16(from: &Halves) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.as_ptr().cast())) }
+        fn load_f8(from: &[u8; LANES]) -> __m512 {
+            let halves = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.as_ptr().cast())));
+            _mm512_cvtph_ps(_mm256_and_si256(halves, _mm256_set1_epi16(!0x4000)))
+        }
+        fn load_i8(from: &[i8; LANES]) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.as_ptr().cast())))
+        }
         fn load_bf16(from: &Halves) -> __m512 {
             let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.as_ptr().cast()));
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words))
@@ -148,16 +155,17 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn join(low: __m512i, high: __m512i, shift: usize) -> __m512i {
             _mm512_or_si512(low, _mm512_sllv_epi32(high, _mm512_set1_epi32(shift as i32)))
         }
-        fn words_to_f32(words: __m512i) -> __m512 { _mm512_cvtepi32_ps(words) }
-        fn dot_zero() -> __m512i { _mm512_setzero_si512() }
-        fn dot<const BITS>(sum: __m512i, weights: __m512i, x: u32) -> __m512i {
+        fn look_up(bytes: __m512i, table: &[i8; 16]) -> __m512i {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), bytes)
+        }
+        fn store_bytes(bytes: __m512i, to: &mut Line) { _mm512_store_si512(to.0.as_mut_ptr().cast(), bytes) }
+        fn dot_from(start: u32) -> __m512i { _mm512_set1_epi32(start.cast_signed()) }
+        fn dot(sum: __m512i, weights: __m512i, x: u32, wide: bool) -> __m512i {
             let x = _mm512_set1_epi32(x.cast_signed());
             if VNNI {
                 _mm512_dpbusd_epi32(sum, weights, x)
-            } else if BITS == 4 {
+            } else if !wide {
                 settled(_mm512_add_epi16(sum, _mm512_maddubs_epi16(weights, x)))
-            } else if BITS < 8 {
-                settled(_mm512_add_epi32(sum, _mm512_madd_epi16(_mm512_maddubs_epi16(weights, x), _mm512_set1_epi16(1))))
             } else {
                 // With the weight's sign moved to `x`, a pair of products is at most 2 × 128 × 127 and fits an i16.
                 let signed = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(weights), _mm512_setzero_si512(), x);
@@ -165,8 +173,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
                 settled(_mm512_add_epi32(sum, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
             }
         }
-        fn dot_to_f32<const BITS>(sum: __m512i) -> __m512 {
-            _mm512_cvtepi32_ps(if !VNNI && BITS == 4 { _mm512_madd_epi16(sum, _mm512_set1_epi16(1)) } else { sum })
+        fn dot_to_f32(sum: __m512i, wide: bool) -> __m512 {
+            _mm512_cvtepi32_ps(if !VNNI && !wide { _mm512_madd_epi16(sum, _mm512_set1_epi16(1)) } else { sum })
         }
     }
 }

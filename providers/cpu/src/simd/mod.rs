@@ -52,6 +52,9 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     const INT_ROWS: usize;
     /// What [`Simd::bytes`] subtracts from each weight.
     const BYTE_OFFSET: f32;
+    /// Whether a [`Simd::dot`] that is not wide keeps two sums of 16 bits in each lane: one of the first two products of
+    /// every four, and one of the others. They may wrap on the way, but must end in range.
+    const SUMS_PAIRS: bool;
 
     /// The lowest tier with the same float instructions. Kernels that need no others are compiled for it alone.
     type Floats: Simd;
@@ -79,6 +82,9 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn load(self, from: &Lanes) -> Self::F;
     fn store(self, value: Self::F, to: &mut Lanes);
     fn load_f16(self, from: &Halves) -> Self::F;
+    /// E4M3 floats times [`F8_STEP`]. A NaN is read as if it were a number.
+    fn load_f8(self, from: &[u8; LANES]) -> Self::F;
+    fn load_i8(self, from: &[i8; LANES]) -> Self::F;
     fn load_bf16(self, from: &Halves) -> Self::F;
     /// The bf16 values in the low halves of the words, or in the high halves.
     fn load_bf16_pair(self, from: &Line, high: bool) -> Self::F;
@@ -114,12 +120,15 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn bits(self, from: &Line, shift: usize, mask: u32) -> Self::Bytes;
     /// `low | high << shift` in each word.
     fn join(self, low: Self::Bytes, high: Self::Bytes, shift: usize) -> Self::Bytes;
-    /// Each whole word, as a number below 2²⁴.
-    fn words_to_f32(self, words: Self::Bytes) -> Self::F;
-    fn dot_zero(self) -> Self::Dot;
-    /// Adds to each lane the product of its four `BITS`-bit weights with the four signed bytes of `x`.
-    fn dot<const BITS: usize>(self, sum: Self::Dot, weights: Self::Bytes, x: u32) -> Self::Dot;
-    fn dot_to_f32<const BITS: usize>(self, sum: Self::Dot) -> Self::F;
+    /// The entry of `table` that each byte, which is below 16, names.
+    fn look_up(self, bytes: Self::Bytes, table: &[i8; 16]) -> Self::Bytes;
+    fn store_bytes(self, bytes: Self::Bytes, to: &mut Line);
+    /// Sums that each start from the `i32` in `start`, or from its two halves where they are [pairs](Simd::SUMS_PAIRS).
+    fn dot_from(self, start: u32) -> Self::Dot;
+    /// Adds to each lane the product of its four weights with the four signed bytes of `x`. `wide` weights are as
+    /// [`Simd::bytes`] gives them, and others are below 64.
+    fn dot(self, sum: Self::Dot, weights: Self::Bytes, x: u32, wide: bool) -> Self::Dot;
+    fn dot_to_f32(self, sum: Self::Dot, wide: bool) -> Self::F;
 
     #[inline(always)]
     fn load_words(self, from: &Line) -> Self::F {
@@ -218,6 +227,9 @@ pub(crate) fn has_wide_vectors() -> bool {
     return false;
 }
 
+/// What an E4M3 float of 1 is worth when its bits are moved into an `f16`, whose exponent has a larger bias.
+pub(crate) const F8_STEP: f32 = 1.0 / 256.0;
+
 /// 1.5 · 2²³: a sum with it has no bits left for a fraction.
 const ROUNDER: f32 = 12_582_912.0;
 
@@ -265,9 +277,9 @@ pub(crate) fn transpose_words(rows: [[u8; 16]; 4]) -> [[u32; 4]; 4] {
 /// Defines methods of [`Simd`] whose bodies use the instructions of the tier.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
-    ($(fn $name:ident $(<const $bits:ident>)? ($($arg:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+    ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
-        fn $name $(<const $bits: usize>)? (self, $($arg: $type),*) $(-> $result)? {
+        fn $name(self, $($arg: $type),*) $(-> $result)? {
             // SAFETY: `self` exists only where the CPU has the instructions. Memory is reached through references of
             // the full size and alignment of the access.
             unsafe { $body }

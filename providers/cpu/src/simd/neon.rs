@@ -55,6 +55,7 @@ impl Simd for Neon {
     const FLOAT_ROWS: usize = 5;
     const INT_ROWS: usize = 4;
     const BYTE_OFFSET: f32 = 128.0;
+    const SUMS_PAIRS: bool = false;
 
     type Floats = Self;
     type Bf16 = NeonBf16;
@@ -119,6 +120,16 @@ impl Simd for Neon {
         fn load_f16(from: &Halves) -> Floats {
             each!(p => vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from.as_ptr().add(4 * p)))))
         }
+        fn load_f8(from: &[u8; LANES]) -> Floats {
+            let halves = each!(p => vreinterpretq_u16_s16(vshll_n_s8::<7>(vld1_s8(from.as_ptr().add(p / 2 * 8).cast()))));
+            let halves = each!(p => vandq_u16(halves[p], vdupq_n_u16(!0x4000)));
+            let halves = each!(p => if p % 2 == 0 { vget_low_u16(halves[p]) } else { vget_high_u16(halves[p]) });
+            each!(p => vcvt_f32_f16(vreinterpret_f16_u16(halves[p])))
+        }
+        fn load_i8(from: &[i8; LANES]) -> Floats {
+            let shorts = each!(p => vmovl_s8(vld1_s8(from.as_ptr().add(p / 2 * 8))));
+            each!(p => vcvtq_f32_s32(if p % 2 == 0 { vmovl_s16(vget_low_s16(shorts[p])) } else { vmovl_high_s16(shorts[p]) }))
+        }
         fn load_bf16(from: &Halves) -> Floats {
             each!(p => vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from.as_ptr().add(4 * p)))))
         }
@@ -182,13 +193,16 @@ impl Simd for Neon {
             let high = each!(p => vshlq_u32(vreinterpretq_u32_s8(high[p]), vdupq_n_s32(shift as i32)));
             each!(p => vorrq_s8(low[p], vreinterpretq_s8_u32(high[p])))
         }
-        fn words_to_f32(words: Bytes) -> Floats { each!(p => vcvtq_f32_s32(vreinterpretq_s32_s8(words[p]))) }
-        fn dot_zero() -> Ints { [vdupq_n_s32(0); 4] }
-        fn dot<const BITS>(sum: Ints, weights: Bytes, x: u32) -> Ints {
+        fn look_up(bytes: Bytes, table: &[i8; 16]) -> Bytes {
+            each!(p => vqtbl1q_s8(vld1q_s8(table.as_ptr()), vreinterpretq_u8_s8(bytes[p])))
+        }
+        fn store_bytes(bytes: Bytes, to: &mut Line) { to.0.as_mut_ptr().cast::<Bytes>().write(bytes) }
+        fn dot_from(start: u32) -> Ints { [vdupq_n_s32(start.cast_signed()); 4] }
+        fn dot(sum: Ints, weights: Bytes, x: u32, _wide: bool) -> Ints {
             let x = vreinterpretq_s8_u32(vdupq_n_u32(x));
             each!(p => sdot(sum[p], weights[p], x))
         }
-        fn dot_to_f32<const BITS>(sum: Ints) -> Floats { each!(p => vcvtq_f32_s32(sum[p])) }
+        fn dot_to_f32(sum: Ints, _wide: bool) -> Floats { each!(p => vcvtq_f32_s32(sum[p])) }
     }
 }
 

@@ -30,6 +30,7 @@ impl Simd for Portable {
     const FLOAT_ROWS: usize = 3;
     const INT_ROWS: usize = 2;
     const BYTE_OFFSET: f32 = 0.0;
+    const SUMS_PAIRS: bool = false;
 
     type Floats = Self;
     type Bf16 = Self;
@@ -72,6 +73,8 @@ impl Simd for Portable {
         fn splat(value: f32) -> Lanes { _ => value }
         fn load(from: &Lanes) -> Lanes { i => from[i] }
         fn load_f16(from: &Halves) -> Lanes { i => widen_f16(from[i]) }
+        fn load_f8(from: &[u8; LANES]) -> Lanes { i => widen_f16((i16::from(from[i] as i8) << 7) as u16 & !0x4000) }
+        fn load_i8(from: &[i8; LANES]) -> Lanes { i => f32::from(from[i]) }
         fn load_bf16(from: &Halves) -> Lanes { i => f32::from_bits(u32::from(from[i]) << 16) }
         fn load_bf16_pair(from: &Line, high: bool) -> Lanes {
             i => f32::from_bits(if high { from.0[i] & (u32::MAX << 16) } else { from.0[i] << 16 })
@@ -95,8 +98,18 @@ impl Simd for Portable {
         fn bytes(from: &Line) -> [u32; LANES] { i => from.0[i] }
         fn bits(from: &Line, shift: usize, mask: u32) -> [u32; LANES] { i => from.0[i] >> shift & mask }
         fn join(low: [u32; LANES], high: [u32; LANES], shift: usize) -> [u32; LANES] { i => low[i] | high[i] << shift }
-        fn words_to_f32(words: [u32; LANES]) -> Lanes { i => words[i].cast_signed() as f32 }
-        fn dot_zero() -> Lanes { _ => 0.0 }
+        fn dot_from(start: u32) -> Lanes { _ => start.cast_signed() as f32 }
+    }
+
+    /// Inlined, its 64 loads would take long to compile and gain nothing.
+    #[inline(never)]
+    fn look_up(self, bytes: [u32; LANES], table: &[i8; 16]) -> [u32; LANES] {
+        bytemuck::must_cast(bytemuck::must_cast::<_, [u8; 4 * LANES]>(bytes).map(|byte| table[usize::from(byte & 15)]))
+    }
+
+    #[inline(always)]
+    fn store_bytes(self, bytes: [u32; LANES], to: &mut Line) {
+        to.0 = bytes;
     }
 
     #[inline(always)]
@@ -125,7 +138,7 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn dot<const BITS: usize>(self, mut sum: Lanes, weights: [u32; LANES], x: u32) -> Lanes {
+    fn dot(self, mut sum: Lanes, weights: [u32; LANES], x: u32, _wide: bool) -> Lanes {
         for (byte, x) in x.to_le_bytes().into_iter().enumerate() {
             let weight = from_fn(|i| ((weights[i] >> (8 * byte)) & 0xff).cast_signed() as f32);
             sum = self.mul_add(weight, self.splat(f32::from(x.cast_signed())), sum);
@@ -134,7 +147,7 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn dot_to_f32<const BITS: usize>(self, sum: Lanes) -> Lanes {
+    fn dot_to_f32(self, sum: Lanes, _wide: bool) -> Lanes {
         sum
     }
 }
