@@ -13,7 +13,7 @@ impl Checkpoint {
         let start = match weight {
             HostWeight::Dense(tensor) => tensor.bytes().as_ptr(),
             HostWeight::Affine(affine) => affine.codes().bytes().as_ptr(),
-            HostWeight::Ggml(ggml) => ggml.row(0).as_ptr(),
+            HostWeight::Ggml(ggml) => ggml.stored_row(0).as_ptr(),
             _ => return None,
         };
         let tensors = self.weights().tensors();

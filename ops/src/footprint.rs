@@ -60,7 +60,8 @@ impl HostWeight {
                 same(a.codes(), b.codes()) && same(a.scales(), b.scales()) && same(a.biases(), b.biases())
             }
             (Self::Ggml(a), Self::Ggml(b)) => {
-                a.kind() == b.kind() && (0..a.shape().rows()).all(|row| std::ptr::eq(a.row(row), b.row(row)))
+                a.kind() == b.kind()
+                    && (0..a.shape().rows()).all(|row| std::ptr::eq(a.stored_row(row), b.stored_row(row)))
             }
             _ => false,
         };

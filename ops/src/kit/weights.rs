@@ -42,7 +42,7 @@ impl<W> SharedWeights<W> {
         let address = match host {
             HostWeight::Dense(tensor) => tensor.bytes().as_ptr(),
             HostWeight::Affine(affine) => affine.codes().bytes().as_ptr(),
-            HostWeight::Ggml(ggml) => ggml.row(0).as_ptr(),
+            HostWeight::Ggml(ggml) => ggml.stored_row(0).as_ptr(),
         };
         let known = self.known.borrow().get(&address).and_then(Weak::upgrade);
         if let Some(known) = known.filter(|known| is_same(&known.host, host)) {
@@ -66,7 +66,7 @@ fn is_same(a: &HostWeight, b: &HostWeight) -> bool {
                     && equal(a.biases().bytes(), b.biases().bytes())
             }
             (HostWeight::Ggml(a), HostWeight::Ggml(b)) => {
-                a.kind() == b.kind() && (0..a.shape().rows()).all(|row| equal(a.row(row), b.row(row)))
+                a.kind() == b.kind() && (0..a.shape().rows()).all(|row| equal(&a.blocks(row), &b.blocks(row)))
             }
             _ => false,
         }

@@ -114,7 +114,7 @@ impl<'a> Argument<'a> for &'a Weight {
             }
             HostWeight::Ggml(blocks) => {
                 let (rows, cols) = (self.shape.rows(), self.shape.cols());
-                let bytes: Vec<u8> = (0..rows).flat_map(|row| blocks.row(row)).copied().collect();
+                let bytes: Vec<u8> = (0..rows).flat_map(|row| blocks.blocks(row).into_owned()).collect();
                 let array =
                     Array { dtype: "U8".into(), shape: vec![rows, bytes.len() / rows], bytes: Bytes::new(bytes) };
                 to.archive.arrays.insert(name.to_owned(), array);
