@@ -2,6 +2,7 @@
 //!
 //! `hf-hub` is not used: its version 1.0 brings 276 crates.
 
+use std::cell::Cell;
 use std::io::{self, ErrorKind};
 use std::thread;
 use std::time::Duration;
@@ -62,6 +63,8 @@ impl Failure {
 pub(super) struct Http<'a> {
     agent: Agent,
     settings: &'a Settings,
+    /// Once the hub has rejected the token, requests go without it.
+    is_rejected: Cell<bool>,
 }
 
 impl<'a> Http<'a> {
@@ -80,7 +83,7 @@ impl<'a> Http<'a> {
             .http_status_as_error(false)
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(settings.patience));
-        Self { agent: config.build().into(), settings }
+        Self { agent: config.build().into(), settings, is_rejected: Cell::new(false) }
     }
 
     /// Asks for the bytes from `start` on, and gives the last answer with the URL that it came from.
@@ -133,7 +136,8 @@ impl<'a> Http<'a> {
 
     fn send_once(&self, method: &Method, url: &str, start: u64) -> Result<Response<Body>, Failure> {
         let mut request = Request::builder().method(method).uri(url).header("Accept-Encoding", "identity");
-        if let Some(token) = self.settings.token.as_ref().filter(|_| self.is_hub(url)) {
+        let token = self.settings.token.as_ref().filter(|_| self.is_hub(url) && !self.is_rejected.get());
+        if let Some(token) = token {
             request = request.header("Authorization", format!("Bearer {}", token.secret));
         }
         if start > 0 {
@@ -144,6 +148,12 @@ impl<'a> Http<'a> {
         let (status, wait) = (response.status(), wait(&response));
         if status.as_u16() < 400 {
             return Ok(response);
+        }
+        // A good token without access gets 403 or 404. The hub answers a bad one so even for a public model.
+        if let Some(token) = token.filter(|_| status == StatusCode::UNAUTHORIZED) {
+            tracing::warn!("the token in {} is invalid or has expired; trying without it", token.source);
+            self.is_rejected.set(true);
+            return self.send_once(method, url, start);
         }
         let advice = match wait {
             Some(wait) => Some(format!("it asks for a wait of {} s", wait.as_secs())),
@@ -156,17 +166,15 @@ impl<'a> Http<'a> {
     fn advice(&self, response: &Response<Body>) -> Option<String> {
         let token = self.settings.token.as_ref().map(|token| &token.source);
         let access = match token {
+            Some(source) if self.is_rejected.get() => format!("the token in {source} is invalid or has expired"),
             Some(source) => format!("the token in {source} has no access"),
             None => "needs an HF_TOKEN with access".to_owned(),
         };
-        Some(match (response.status().as_u16(), header(response, "x-error-code"), token) {
-            (_, Some("RevisionNotFound"), _) => "it has no such revision".to_owned(),
-            (_, Some("EntryNotFound"), _) => "it has no such file".to_owned(),
-            (_, Some("GatedRepo"), _) => format!("it is gated and {access}"),
-            (401, None, Some(source)) => {
-                format!("the token in {source} is invalid or has expired; replace it, or for a public model remove it")
-            }
-            (401 | 403 | 404, ..) => format!("it does not exist, or it is private or gated and {access}"),
+        Some(match (response.status().as_u16(), header(response, "x-error-code")) {
+            (_, Some("RevisionNotFound")) => "it has no such revision".to_owned(),
+            (_, Some("EntryNotFound")) => "it has no such file".to_owned(),
+            (_, Some("GatedRepo")) => format!("it is gated and {access}"),
+            (401 | 403 | 404, _) => format!("it does not exist, or it is private or gated and {access}"),
             _ => header(response, "x-error-message")?.to_owned(),
         })
     }

@@ -210,6 +210,19 @@ fn a_refusal_names_its_cause() {
 }
 
 #[test]
+fn a_public_model_downloads_without_a_token_that_has_expired() {
+    let has_token = |request: &str| request.contains("authorization");
+    let rig = Rig::new(move |request| if has_token(request) { Answer::new(401, "") } else { Answer::to(request) });
+    assert_eq!(rig.download().iter().filter(|request| has_token(request)).count(), 1);
+
+    let gated = Rig::new(move |request| match request.starts_with("get /api") && !has_token(request) {
+        true => Answer::to(request),
+        false => Answer::new(401, "").with("x-error-code", "GatedRepo"),
+    });
+    gated.assert_fails("owner/model", "it is gated and the token in HF_TOKEN is invalid or has expired");
+}
+
+#[test]
 fn a_cache_that_may_be_whole_stands_in_at_once_for_a_hub_that_fails() {
     let mut rig = Rig::new(Answer::to);
     rig.download();
