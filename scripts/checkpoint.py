@@ -16,6 +16,8 @@ import transformers
 from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors import safe_open
 
+import trained_tokenizer
+
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
@@ -95,6 +97,9 @@ def weight_files(folder: Path) -> list[Path]:
     shards = weight_names(folder, INDEX) if (folder / INDEX).exists() else []
     if (folder / SINGLE).exists() and SINGLE not in shards:
         return [folder / SINGLE]
+    # The index of another build may lie beside the shards.
+    if not any((folder / name).exists() for name in shards):
+        shards = sorted(path.name for path in folder.glob("model-*-of-*.safetensors")) or shards
     if files := [folder / name for name in shards] or sorted(folder.glob("weights*.safetensors")):
         return files
     raise InputError(f"{folder} holds no safetensors weights")
@@ -205,4 +210,4 @@ def load_tokenizer(source: Path) -> Any:
         return gguf().load_tokenizer(source)
     if not (source / "tokenizer.json").exists():
         return None
-    return transformers.AutoTokenizer.from_pretrained(source)
+    return trained_tokenizer.of_folder(source)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes what `transformers` makes of small tokenizers and chat templates, for the tests."""
+"""Writes what the oracle makes of small tokenizers and chat templates, for the tests."""
 
 import json
 import tempfile
@@ -17,6 +17,8 @@ from tokenizers import (
     pre_tokenizers,
     processors,
 )
+
+import trained_tokenizer
 
 OUTPUT = Path(__file__).resolve().parent.parent / "models/src/text/expected.json"
 SETTINGS, MAP, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
@@ -157,7 +159,7 @@ def load(files: Files) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             (Path(folder) / name).write_text(json.dumps(content))
-        return transformers.AutoTokenizer.from_pretrained(folder)
+        return trained_tokenizer.of_folder(Path(folder))
 
 
 def case(

@@ -10,11 +10,12 @@ import gguf
 import torch
 import transformers
 
+import trained_tokenizer
+
 # GGUF's names for the settings of a scaled RoPE, and those of `transformers`.
 ROPE_SCALING = {
     "factor": "factor",
     "original_context_length": "original_max_position_embeddings",
-    "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
     "yarn_truncate": "truncate",
@@ -86,6 +87,8 @@ def read_config(path: Path) -> Any:
 
 
 def load_tokenizer(path: Path) -> Any:
-    if field(path, "tokenizer.ggml.model") in (None, "none", "no_vocab"):
+    model = field(path, "tokenizer.ggml.model")
+    if model in (None, "none", "no_vocab"):
         return None
-    return transformers.AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
+    adds_space = field(path, "tokenizer.ggml.add_space_prefix") is not False
+    return trained_tokenizer.of_gguf(path, model, field(path, "tokenizer.ggml.pre"), adds_space)

@@ -34,7 +34,7 @@ mod stored;
 mod text;
 
 pub use architecture::{Architecture, KvSpec, Model, ModelSpec, architectures};
-pub use checkpoint::Checkpoint;
+pub use checkpoint::{Checkpoint, GgufTensor, GgufTranslation};
 pub use engine::{Batch, Completion, Engine, EngineOptions, FinishReason, Request, Sampling, Token, Usage};
 pub use files::Config;
 pub use layers::{
@@ -50,6 +50,7 @@ pub mod __private {
     pub use inventory;
 
     pub use crate::architecture::{Registration, Resolved};
+    pub use crate::checkpoint::GgufForm;
 }
 
 /// Property tests draw the same cases on every run.

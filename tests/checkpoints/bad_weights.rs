@@ -4,6 +4,7 @@ use std::iter;
 
 use serde_json::json;
 
+use crate::command::Run;
 use crate::form::{Form, INDEX, SHARDS, Tensor, WEIGHTS};
 
 const UP: &str = "model.layers.1.mlp.up_proj.weight";
@@ -93,6 +94,24 @@ fn other_formats_are_refused_by_name() {
         Form::of("mistral").rename(WEIGHTS, file).assert_refused(&[file, "safetensors"]);
     }
     Form::of("mistral").delete(WEIGHTS).assert_refused(&[WEIGHTS]);
+}
+
+#[test]
+fn a_pickle_is_refused_with_a_command_that_converts_it() {
+    let (outer, form) = (Form::empty(), Form::of("mistral"));
+    let folder = outer.path("my model; $HOME");
+    std::fs::create_dir(&folder).unwrap();
+    std::fs::copy(form.path("config.json"), folder.join("config.json")).unwrap();
+    std::fs::write(folder.join("pytorch_model-00001-of-00002.bin"), "PK").unwrap();
+    let quoted = format!("' '{}'", folder.display());
+    Run::new(&folder).prompt_ids(&[1]).assert_refused(&["is a program", "python -c '", "weights_only=True", &quoted]);
+}
+
+#[test]
+fn a_missing_file_is_not_taken_for_a_model_on_the_hub() {
+    for path in ["m/x.gguf", "m/X.GGUF", "m/model.safetensors"] {
+        Run::new(path).prompt_ids(&[1]).assert_refused(&[&format!("{path}: no such file")]);
+    }
 }
 
 #[test]

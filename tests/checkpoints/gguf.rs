@@ -76,7 +76,9 @@ fn a_scaled_rope_is_read_from_the_metadata() {
     scaled("linear").assert_gives("rope-linear");
     llama().set(json!({"llama.rope.scale_linear": 4.0})).assert_gives("rope-linear");
     yarn().assert_gives("rope-yarn");
-    yarn().set(json!({"llama.rope.scaling.yarn_attn_factor": 0.9})).assert_gives("rope-yarn-attention-factor");
+    yarn().set(json!({"llama.rope.scaling.yarn_attn_factor": 0.5})).assert_gives("rope-yarn");
+    let magnitude = json!({"llama.rope.scaling.attn_factor": 0.9 / (1.0 + 0.1 * 4f64.ln())});
+    yarn().set(magnitude).assert_gives("rope-yarn-attention-factor");
     yarn().set(json!({"llama.rope.scaling.yarn_truncate": false})).assert_gives("rope-yarn-untruncated");
     let betas = json!({"llama.rope.scaling.yarn_beta_fast": 8.0, "llama.rope.scaling.yarn_beta_slow": 2.0});
     yarn().set(betas).assert_gives("rope-yarn-betas");
@@ -90,55 +92,6 @@ fn llama_3_scaling_is_read_from_its_tensor() {
         1.0 / (kept + (1.0 - kept) / 8.0)
     };
     llama().put("rope_freqs.weight", Tensor::new("F32", &[32], (0..32).map(factor))).assert_gives("rope-llama3");
-}
-
-#[test]
-fn the_tokenizer_and_the_template_come_from_the_file() {
-    for name in ["mistral-plain", "mistral-chat", "qwen3-plain", "qwen3-chat", "qwen3-split-character"] {
-        let (expected, (family, kind)) = (case(name), name.split_once('-').unwrap());
-        let mode: &[&str] = if kind == "chat" { &["--chat"] } else { &[] };
-        let ask = |run: Run| run.args(&["--prompt", &expected.prompt]).args(mode).steps(expected.token_ids.len());
-        let output = Gguf::of(Form::of(family)).with_run(|run| ask(run).output());
-        expected.check_output(&output, FULL);
-        assert!(kind != "split-character" || output.text.as_ref() == Some(&expected.text));
-    }
-}
-
-/// The whole text is one token, and so is each word that it could be cut into. The merges make every one of them.
-#[test]
-fn each_named_pre_tokenizer_cuts_words_its_own_way() {
-    let tokens = ["a", "B", "1", "Ġ", "aB", "11", "111", "1111", "Ġ1", "ĠĠ", "Ba"];
-    let merges = ["a B", "1 1", "11 11", "11 1", "Ġ Ġ", "Ġ 1"];
-    let vocabulary = json!({
-        "tokenizer.ggml.tokens": tokens, "tokenizer.ggml.merges": merges, "tokenizer.ggml.token_type": null,
-        "tokenizer.ggml.add_bos_token": false, "tokenizer.ggml.bos_token_id": -1, "tokenizer.ggml.eos_token_id": -1,
-    });
-    for (pre, expected) in [
-        ("gpt-2", "aB 1111 B a Ġ Ġ1"),
-        ("smollm", "aB 1111 B a Ġ Ġ1"),
-        ("qwen2", "aB 1 1 1 1 B a Ġ Ġ 1"),
-        ("llama-bpe", "aB 111 1 Ba Ġ Ġ 1"),
-        ("gpt-4o", "a B 111 1 B a Ġ Ġ 1"),
-        ("tekken", "a B 1 1 1 1 Ba Ġ Ġ 1"),
-    ] {
-        let gguf = llama().set(vocabulary.clone()).set(json!({"tokenizer.ggml.pre": pre}));
-        let ids = gguf.with_run(|run| run.args(&["--prompt", "aB1111Ba  1"]).steps(1).output().prompt_ids);
-        assert_eq!(Vec::from_iter(ids.iter().map(|&id| tokens[id as usize])).join(" "), expected, "{pre}");
-    }
-}
-
-#[test]
-fn a_turn_ends_at_any_token_that_the_file_marks_or_that_is_known_to_end_one() {
-    let expected = case("llama");
-    let stop = expected.token_ids[0];
-    let mut tokens = llama().metadata["tokenizer.ggml.tokens"].clone();
-    tokens[stop as usize] = json!("<|eot_id|>");
-    let by_text = json!({"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.model": "none"});
-    for fields in [json!({"tokenizer.ggml.eos_token_id": stop}), json!({"tokenizer.ggml.eot_token_id": stop}), by_text]
-    {
-        let output = llama().set(fields).with_run(|run| run.prompt_ids(&expected.prompt_ids).output());
-        assert_eq!((output.token_ids, &*output.finish_reason), (vec![stop], "stop"));
-    }
 }
 
 pub fn split() -> [(&'static str, Vec<u8>); 2] {
@@ -178,16 +131,16 @@ fn the_content_marks_a_file_that_has_no_extension() {
 
 #[test]
 fn other_types_are_refused_by_name() {
-    for (number, name) in [(10, "Q2_K"), (11, "Q3_K"), (20, "IQ4_NL"), (23, "IQ4_XS"), (39, "MXFP4"), (99, "99")] {
+    for (number, name) in [(16, "IQ2_XXS"), (21, "IQ3_S"), (29, "IQ1_M"), (34, "TQ1_0"), (99, "99")] {
         let tensor = Tensor { dtype: number.to_string(), shape: vec![256, 128], bytes: vec![0; 64] };
-        llama().put(UP, tensor).assert_refused(&[UP, &format!("{name}, which is not supported")]);
+        llama().put(UP, tensor).assert_refused(&[UP, &format!("{name}, which is not supported"), "Q4_K_M"]);
     }
 }
 
 #[test]
 fn metadata_of_another_model_is_refused_by_its_key() {
     for (key, value) in [
-        ("general.architecture", json!("gemma2")),
+        ("general.architecture", json!("mamba")),
         ("general.type", json!("adapter")),
         ("general.alignment", json!(48)),
         ("llama.attention.value_length", json!(32)),
@@ -195,10 +148,23 @@ fn metadata_of_another_model_is_refused_by_its_key() {
         ("llama.rope.dimension_count", json!(32)),
         ("llama.rope.scaling.type", json!("longrope")),
         ("llama.rope.freq_base", json!(1e300)),
-        ("llama.attention.head_count_kv", json!([2, 2])),
+        ("llama.attention.head_count_kv", json!([2, 1])),
+        ("llama.attention.key_length_swa", json!(32)),
+        ("llama.attention.rope_pattern", json!([true, false])),
+        ("llama.attention.max_alibi_bias", json!(8.0)),
+        ("llama.embedding_length_out", json!(64)),
+        ("llama.embedding_scale", json!(12.0)),
+        ("llama.expert_group_count", json!(2)),
+        ("llama.nextn_predict_layers", json!(2)),
+        ("llama.rope.scaling.alpha", json!(1000.0)),
+        ("llama.rope.scaling.attn_factor", json!(1.5)),
+        ("llama.rope.scaling.yarn_log_multiplier", json!(1.0)),
+        ("prism.hadamard.version", json!(1)),
+        ("prism.hadamard.weight_names", json!(["blk.0.attn_q.weight"])),
+        ("tokenizer.ggml.metaspace.prepend_scheme", json!("first")),
         ("llama.block_count", json!(null)),
         ("tokenizer.ggml.model", json!("bert")),
-        ("tokenizer.ggml.pre", json!("deepseek-coder")),
+        ("tokenizer.ggml.pre", json!("superbpe")),
         ("tokenizer.ggml.merges", json!(["no such"])),
         ("tokenizer.ggml.token_type", json!([1])),
         ("tokenizer.ggml.bos_token_id", json!(320)),
@@ -208,11 +174,46 @@ fn metadata_of_another_model_is_refused_by_its_key() {
 }
 
 #[test]
+fn keys_that_change_nothing_are_taken_and_an_unknown_one_gets_a_warning() {
+    let gguf = llama().set(json!({
+        "llama.attention.causal": true, "llama.expert_count": 0,
+        "llama.rope.scaling.finetuned": true, "llama.rope.scaling.attn_factor": 1.0, "llama.vocab_size": 320,
+        "llama.vision.block_count": 7, "llama.attention.sliding_window": 0, "llama.note": "new",
+    }));
+    let heads = &llama().metadata["llama.attention.head_count_kv"];
+    let gguf = gguf.set(json!({"llama.attention.head_count_kv": [heads, heads]}));
+    gguf.assert_gives("llama");
+    let warnings = gguf.with_run(|run| run.prompt_ids(&[1]).steps(1).warnings());
+    assert_eq!((warnings.matches("is not known").count(), warnings.contains("llama.note")), (1, true), "{warnings}");
+}
+
+#[test]
+fn layers_that_only_draft_tokens_are_left_out() {
+    let draft = llama().tensors[UP].clone();
+    let gguf = llama().set(json!({"llama.block_count": 3, "llama.nextn_predict_layers": 1}));
+    gguf.put("blk.2.ffn_up.weight", draft).assert_gives("llama");
+}
+
+/// Q8_0 takes about half the bytes of BF16, and any bytes are valid in it.
+#[test]
+fn a_wrong_type_is_refused_by_the_gap_that_it_leaves() {
+    for name in [UP, "token_embd.weight"] {
+        let mut gguf = llama();
+        gguf.tensors.get_mut(name).unwrap().dtype = "8".to_owned();
+        gguf.assert_refused(&[name, "Q8_0", "a gap"]);
+    }
+    let mut gguf = llama();
+    gguf.tensors.get_mut(UP).unwrap().dtype = "F32".to_owned();
+    gguf.assert_refused(&[UP, "an overlap"]);
+}
+
+#[test]
 fn tensors_that_do_not_fit_the_model_are_named() {
     let zeros = |shape: &[usize]| Tensor::new("F32", shape, iter::repeat(0.0));
     llama().put(UP, zeros(&[128, 256])).assert_refused(&[UP, "[128, 256]", "[256, 128]"]);
     llama().put("blk.0.attn_gate.weight", zeros(&[128])).assert_refused(&["blk.0.attn_gate.weight"]);
     llama().put(UP, Tensor { dtype: "12".to_owned(), ..zeros(&[256, 128]) }).assert_refused(&[UP, "Q4_K blocks"]);
+    llama().put("output.bias", zeros(&[320])).assert_refused(&["output.bias"]);
     let mut lacking = llama();
     lacking.tensors.remove(UP);
     lacking.assert_refused(&["layers.1.mlp.up_proj", "missing"]);

@@ -13,6 +13,8 @@ pub const FILE: &str = "model.gguf";
 const RENAMES: &str = "model.layers:blk model.embed_tokens:token_embd model.norm:output_norm lm_head:output \
     input_layernorm:attn_norm post_attention_layernorm:ffn_norm self_attn.o_proj:attn_output self_attn.:attn_ \
     block_sparse_moe:mlp w1:gate w3:up w2:down mlp.gate.:ffn_gate_inp. mlp.:ffn_ _proj:";
+/// The architectures for which the converter puts each pair that RoPE turns together.
+const PAIRED: [&str; 4] = ["llama", "granite", "mistral3", "smollm3"];
 const KEYS: &str = "max_position_embeddings:context_length num_hidden_layers:block_count hidden_size:embedding_length \
     intermediate_size:feed_forward_length num_attention_heads:attention.head_count rope_theta:rope.freq_base \
     num_key_value_heads:attention.head_count_kv head_dim:attention.key_length sliding_window:attention.sliding_window \
@@ -32,25 +34,25 @@ pub struct Gguf {
 
 impl Gguf {
     pub fn of(form: Form) -> Self {
+        let model_type = form.json(CONFIG)["model_type"].as_str().unwrap().to_owned();
+        Self::named(form, &model_type.replace("mistral", "llama").replace("mixtral", "llama").replace('_', ""), "")
+    }
+
+    /// `renames`, each written as `THEIRS:OURS`, go before the usual ones.
+    pub fn named(form: Form, family: &str, renames: &str) -> Self {
         let mut config = form.json(CONFIG);
         config.extend(config.get("rope_parameters").and_then(Value::as_object).cloned().unwrap_or_default());
-        let family = config["model_type"]
-            .as_str()
-            .unwrap()
-            .replace("mistral", "llama")
-            .replace("mixtral", "llama")
-            .replace('_', "");
         let stated = pairs(KEYS).filter(|(theirs, _)| config.get(*theirs).is_some_and(|value| !value.is_null()));
         let metadata = stated.map(|(theirs, ours)| (format!("{family}.{ours}"), config[theirs].clone())).collect();
         let convert = |(name, mut tensor): (String, Tensor)| {
-            if family == "llama" && (name.contains("q_proj") || name.contains("k_proj")) {
+            if PAIRED.contains(&family) && (name.contains("q_proj") || name.contains("k_proj")) {
                 let heads = if name.contains("q_proj") { "num_attention_heads" } else { "num_key_value_heads" };
                 let half = tensor.shape[0] / config[heads].as_u64().unwrap() as usize / 2;
                 let rows: Vec<_> = tensor.bytes.chunks(tensor.bytes.len() / tensor.shape[0]).collect();
                 let paired = rows.chunks(2 * half).flat_map(|head| (0..half).flat_map(|i| [head[i], head[half + i]]));
                 tensor.bytes = paired.flatten().copied().collect();
             }
-            (pairs(RENAMES).fold(name, |name, (theirs, ours)| name.replace(theirs, ours)), tensor)
+            (pairs(renames).chain(pairs(RENAMES)).fold(name, |name, (theirs, ours)| name.replace(theirs, ours)), tensor)
         };
         let gguf = Self { metadata, tensors: stack_experts(form.tensors().into_iter().map(convert)) };
         let gguf = gguf.set(json!({"general.architecture": family}));

@@ -27,6 +27,24 @@ fn files_that_the_index_does_not_name_are_not_read() {
         .assert_gives("mistral");
 }
 
+/// As a quantiser leaves it that copies the original's JSON files.
+#[test]
+fn whole_shards_load_beside_the_index_of_another_build() {
+    let indexed = |files: [&str; 2]| {
+        Form::of("mistral").shard(SHARDS).edit_json(INDEX, |index| {
+            let map = index["weight_map"].as_object_mut().unwrap();
+            map.insert("model.gone.weight".to_owned(), json!(""));
+            map.values_mut().zip(files.iter().cycle()).for_each(|(home, file)| *home = json!(file));
+        })
+    };
+    let others = ["model-00001-of-00005.safetensors", "model-00002-of-00005.safetensors"];
+    indexed(others).assert_gives("mistral");
+    indexed(SHARDS).assert_gives("mistral");
+    // This is a download under way, and the whole set is then the older one.
+    indexed(others).write(others[0], Form::of("mistral").read(WEIGHTS)).assert_refused(&[others[1], "missing"]);
+    indexed(others).delete(SHARDS[1]).assert_refused(&[others[0], "missing"]);
+}
+
 #[test]
 fn other_weights_beside_a_single_file_are_not_read() {
     let form = Form::of("mistral").write("consolidated.safetensors", Form::of("llama").read(WEIGHTS));

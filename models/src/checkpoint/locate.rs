@@ -4,16 +4,29 @@ use std::path::{Path, PathBuf};
 
 use opsel_ops::{Error, Result};
 
-use super::shards::refuse_adapter;
+use super::shards::{refuse_adapter, refuse_pickles};
 use super::{CONFIG, GENERATION_CONFIG, Quantization, Shards, gguf, read_config, resolve};
 use crate::files::Files;
 use crate::hub::{Hub, ModelId, Snapshot};
 use crate::text;
 
+const FILE_ENDINGS: [&str; 5] = ["bin", "ggml", "gguf", "json", "safetensors"];
+
 /// The folder or file that `model` names. A path that exists wins over a Hugging Face id.
 pub(super) fn locate(model: &Path) -> Result<PathBuf> {
     if model.exists() {
         return Ok(model.to_owned());
+    }
+    if model.is_symlink() {
+        return Err(Error::input(format!("{}: a link to a folder or file that does not exist", model.display())));
+    }
+    // An id that names a file has a colon before it.
+    let is_file = model.extension().is_some_and(|end| FILE_ENDINGS.iter().any(|known| end.eq_ignore_ascii_case(known)));
+    if is_file && !model.to_string_lossy().contains(':') {
+        let shown = model.display();
+        return Err(Error::input(format!(
+            "{shown}: no such file; one on Hugging Face is named as owner/name:FILE.gguf"
+        )));
     }
     let Some(id) = model.to_str().and_then(ModelId::parse) else {
         let shown = model.display();
@@ -27,13 +40,13 @@ pub(super) fn locate(model: &Path) -> Result<PathBuf> {
             let fetch = |snapshot: &Snapshot| gguf::parts(file).iter().try_for_each(|part| snapshot.require(part));
             Ok(hub.snapshot(&id, fetch)?.join(file))
         }
-        None => hub.snapshot(&id, |snapshot| fetch_model(id.repository, snapshot)),
+        None => hub.snapshot(&id, |snapshot| fetch_model(&id, snapshot)),
     }
 }
 
 /// The config comes first, so that a model which cannot run costs no gigabytes.
-fn fetch_model(repository: &str, snapshot: &Snapshot) -> Result<()> {
-    let files = Files::Folder(snapshot.folder());
+fn fetch_model(id: &ModelId, snapshot: &Snapshot) -> Result<()> {
+    let (repository, files) = (id.repository, Files::Folder(snapshot.folder()));
     let names = snapshot.names();
     refuse_adapter(repository, names)?;
     let ggufs: Vec<_> = names.iter().map(String::as_str).filter(|name| name.ends_with(".gguf")).collect();
@@ -41,6 +54,9 @@ fn fetch_model(repository: &str, snapshot: &Snapshot) -> Result<()> {
         let ggufs = ggufs.join(", ");
         return Err(Error::input(format!("{repository} has only GGUF files; name one as {repository}:FILE: {ggufs}")));
     }
+    let (folder, revision) = (id.repository.replace('/', "--"), shlex::try_quote(id.revision).unwrap_or_default());
+    let download = format!("hf download {repository} --revision {revision} --local-dir {folder} && ");
+    refuse_pickles(repository, names, &download, &folder)?;
     snapshot.require(CONFIG)?;
     let config = read_config(&files)?;
     resolve(&config).and(Quantization::parse(&config))?;

@@ -19,6 +19,7 @@ use crate::architecture::{Registration, Resolved};
 use crate::files::{Config, Files};
 use crate::{Architecture, ChatTemplate, Loader, ModelSpec, RopePath, Tokenizer};
 use gguf::Gguf;
+pub use gguf::{GgufForm, GgufTensor, GgufTranslation};
 use locate::locate;
 use quantization::Quantization;
 use shards::Shards;
@@ -129,11 +130,14 @@ impl Checkpoint {
         &self.config
     }
 
-    /// Every `eos_token_id` of `config.json` and `generation_config.json`, and the `eos_token` of a valid tokenizer.
+    /// Every `eos_token_id` of `config.json` and `generation_config.json`, and of a valid tokenizer the `eos_token`
+    /// and the special tokens that are known to end a turn.
     pub fn stop_tokens(&self) -> &[u32] {
         self.all_stop_tokens.get_or_init(|| {
-            let eos = self.tokenizer().ok().flatten().and_then(Tokenizer::eos);
-            BTreeSet::from_iter(self.stop_tokens.iter().copied().chain(eos)).into_iter().collect()
+            let tokenizer = self.tokenizer().ok().flatten();
+            let ends =
+                tokenizer.into_iter().flat_map(|tokenizer| tokenizer.turn_ends().into_iter().chain(tokenizer.eos()));
+            BTreeSet::from_iter(self.stop_tokens.iter().copied().chain(ends)).into_iter().collect()
         })
     }
 

@@ -15,26 +15,23 @@ pub(super) fn open(files: &Files, config: &Config) -> Result<Tensors> {
     let shards = Shards::find(files, &files.names()?, Some(config))?;
     shards.warn_of_other_set(files);
     let index = &shards.named_by;
-    let mut tensors = BTreeMap::new();
+    let (mut tensors, mut strays) = (BTreeMap::new(), BTreeMap::new());
     for file in &shards.files {
         let label = files.label(file);
         if !files.contains(file) {
             return Err(Error::input(format!("{label}: this shard is missing, though {index} names it")));
         }
         for (name, tensor) in parse(&label, &files.map(file)?)? {
-            if shards.index.get(&name).is_some_and(|home| home != file) {
-                continue;
-            }
-            if tensors.contains_key(&name) {
+            let is_home = shards.index.get(&name).is_none_or(|home| home == file);
+            let found = if is_home { &mut tensors } else { &mut strays };
+            if found.insert(name.clone(), tensor).is_some() && is_home {
                 return Err(Error::input(format!("{label}: tensor {name} is stored twice")));
             }
-            tensors.insert(name, tensor);
         }
     }
-    if let Some((name, file)) = shards.index.iter().find(|(name, _)| !tensors.contains_key(*name)) {
-        let label = files.label(file);
-        return Err(Error::input(format!("{label}: tensor {name} is missing, though {index} puts it here")));
-    }
+    // The index may be that of another build with as many shards, so it only settles which of two copies counts.
+    strays.append(&mut tensors);
+    let tensors = strays;
     // `torch.compile` wraps a module, and the wrapper's attribute ends up in the saved names.
     Tensors::new(&files.origin(), tensors, |name| name.contains("_orig_mod.").then(|| name.replace("_orig_mod.", "")))
 }

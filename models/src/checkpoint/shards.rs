@@ -12,6 +12,10 @@ const SINGLE: &str = "model.safetensors";
 const ADAPTER: &str = "adapter_config.json";
 const CHOICE: &str = "transformers_weights";
 const FOLDER: &str = "the folder's listing";
+/// It leaves the other files as they are, where `save_pretrained` would rewrite the tokenizer.
+const CONVERSION: &str = "import pathlib, sys, torch, safetensors.torch as s; d = pathlib.Path(sys.argv[1]); \
+    s.save_file({k: v.contiguous().clone() for f in d.glob(\"pytorch_model*.bin\") for k, v in torch.load(f, \"cpu\", \
+    weights_only=True).items()}, d / \"model.safetensors\", {\"format\": \"pt\"})";
 
 #[derive(Debug)]
 pub(crate) struct Shards {
@@ -34,21 +38,25 @@ impl Shards {
     /// Chooses among `names`, the checkpoint's file names, as `transformers` does. Only an index is read from `files`.
     pub fn find(files: &Files, names: &[String], config: Option<&Config>) -> Result<Self> {
         refuse_adapter(&files.origin(), names)?;
+        refuse_pickles(&files.origin(), names, "", &files.origin())?;
         let unindexed = |files, named_by: &str| Self { files, index: BTreeMap::new(), named_by: named_by.to_owned() };
         let indexed = Self::index_among(names, config)?.map(|index| Self::from_index(files, &index));
         if let Some(name) = config.map(chosen).transpose()?.flatten() {
             return indexed.unwrap_or_else(|| Ok(unindexed([name].into(), &format!("`{CHOICE}`"))));
         }
+        let is_there = |file: &String| names.contains(file) || files.contains(file);
         match indexed {
             // The single file is then one shard among others, and not a second set.
             Some(Ok(shards)) if shards.files.contains(SINGLE) && shards.files.len() > 1 => return Ok(shards),
+            // A quantiser that copies a model's JSON files leaves the index of the original beside its own shards.
+            Some(Ok(shards)) if whole_set(names).is_some() && !shards.files.iter().any(is_there) => {}
             Some(shards) if !names.iter().any(|name| name == SINGLE) => return shards,
             _ => {}
         }
-        let layouts: [fn(&str) -> bool; 3] = [|name| name == SINGLE, is_early_mlx, is_numbered_shard];
-        layouts
-            .iter()
-            .map(|layout| names.iter().filter(|name| layout(name)).cloned().collect::<BTreeSet<_>>())
+        let all = |layout: fn(&str) -> bool| names.iter().filter(|name| layout(name)).cloned().collect::<BTreeSet<_>>();
+        let numbered = whole_set(names).unwrap_or_else(|| all(|name| shard_numbers(name).is_some()));
+        [all(|name| name == SINGLE), all(is_early_mlx), numbered]
+            .into_iter()
             .find(|found| !found.is_empty())
             .map(|found| unindexed(found, FOLDER))
             .ok_or_else(|| no_weights(files, names))
@@ -118,9 +126,33 @@ fn is_early_mlx(name: &str) -> bool {
     name == "weights.safetensors" || between(name, "weights.").is_some_and(is_number)
 }
 
-fn is_numbered_shard(name: &str) -> bool {
-    let numbers = between(name, "model-").and_then(|middle| middle.split_once("-of-"));
-    numbers.is_some_and(|(shard, total)| is_number(shard) && is_number(total))
+/// The numbers in `model-00001-of-00003.safetensors`.
+fn shard_numbers(name: &str) -> Option<(usize, usize)> {
+    let (shard, total) = between(name, "model-")?.split_once("-of-").filter(|(a, b)| is_number(a) && is_number(b))?;
+    Some((shard.parse().ok()?, total.parse().ok()?))
+}
+
+/// The numbered shards, if exactly one set of them is whole.
+fn whole_set(names: &[String]) -> Option<BTreeSet<String>> {
+    let mut sets = BTreeMap::<usize, BTreeSet<String>>::new();
+    for (name, (_, total)) in names.iter().filter_map(|name| Some((name, shard_numbers(name)?))) {
+        sets.entry(total).or_default().insert(name.clone());
+    }
+    sets.retain(|total, set| set.len() >= *total);
+    sets.pop_first().filter(|_| sets.is_empty()).map(|(_, set)| set)
+}
+
+/// The error for a model whose weights are pickles alone. `download` is the command that makes `folder`, if it needs one.
+pub(super) fn refuse_pickles(origin: &str, names: &[String], download: &str, folder: &str) -> Result<()> {
+    let pickle = names.iter().filter(|name| name.starts_with("pytorch_model") && name.ends_with(".bin")).min();
+    let Some(pickle) = pickle.filter(|_| !names.iter().any(|name| name.ends_with(".safetensors"))) else {
+        return Ok(());
+    };
+    let folder = shlex::try_quote(folder).unwrap_or_default();
+    Err(Error::input(format!(
+        "{origin}: has {pickle}, but a PyTorch pickle is a program, and is not read. This converts it to safetensors, \
+         and runs none of its code: {download}python -c '{CONVERSION}' {folder}"
+    )))
 }
 
 fn no_weights(files: &Files, names: &[String]) -> Error {

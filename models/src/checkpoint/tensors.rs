@@ -1,6 +1,6 @@
 //! The stored tensors of a checkpoint, whatever its files are.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use opsel_ops::{Bytes, Error, GgmlType, Result};
@@ -25,6 +25,7 @@ impl fmt::Display for Element {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct StoredTensor {
     pub element: Element,
     pub shape: Vec<usize>,
@@ -34,10 +35,18 @@ pub(crate) struct StoredTensor {
     pub interleaved_heads: Option<usize>,
 }
 
+/// A stored tensor as a model sees it: under another name, and perhaps cut or changed.
+pub(crate) struct View {
+    /// The stored name.
+    pub source: String,
+    pub tensor: StoredTensor,
+}
+
 pub(crate) struct Tensors {
     stored: BTreeMap<String, StoredTensor>,
-    /// The stored name for each other name that a tensor goes by.
-    aliases: BTreeMap<String, String>,
+    views: BTreeMap<String, View>,
+    /// The stored tensors that no model is to ask for.
+    hidden: BTreeSet<String>,
 }
 
 impl Tensors {
@@ -47,20 +56,30 @@ impl Tensors {
         stored: BTreeMap<String, StoredTensor>,
         alias: impl Fn(&str) -> Option<String>,
     ) -> Result<Self> {
-        let mut aliases = BTreeMap::new();
-        for (name, alias) in stored.keys().filter_map(|name| Some((name, alias(name)?))) {
-            if let Some(other) = aliases.insert(alias.clone(), name.clone()) {
-                return Err(Error::input(format!("{origin}: tensor {alias} is stored twice, as {other} and {name}")));
-            }
-        }
-        Ok(Self { stored, aliases })
+        let view = |(name, tensor): (&String, &StoredTensor)| {
+            Some((alias(name)?, View { source: name.clone(), tensor: tensor.clone() }))
+        };
+        let views = distinct(origin, stored.iter().filter_map(view))?;
+        Ok(Self { stored, views, hidden: BTreeSet::new() })
+    }
+
+    /// A stored tensor that is the source of none of these views has no part in the model.
+    pub fn seen_as(
+        origin: &str,
+        stored: BTreeMap<String, StoredTensor>,
+        views: impl Iterator<Item = (String, View)>,
+    ) -> Result<Self> {
+        let views = distinct(origin, views)?;
+        let sources: BTreeSet<_> = views.values().map(|view| &view.source).collect();
+        let hidden = stored.keys().filter(|name| !sources.contains(name)).cloned().collect();
+        Ok(Self { stored, views, hidden })
     }
 
     /// The stored name of the tensor that a model calls `name`, and the tensor. A decoder that was saved without its
     /// head has no `model.` in its names.
     pub fn find(&self, name: &str) -> Option<(&str, &StoredTensor)> {
-        let find =
-            |name| self.stored.get_key_value(name).or_else(|| self.stored.get_key_value(self.aliases.get(name)?));
+        let view = |name| self.views.get(name).map(|view: &View| (&view.source, &view.tensor));
+        let find = |name| view(name).or_else(|| self.stored.get_key_value(name));
         find(name).or_else(|| find(name.strip_prefix("model.")?)).map(|(name, tensor)| (name.as_str(), tensor))
     }
 
@@ -70,7 +89,7 @@ impl Tensors {
 
     /// As they are stored.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.stored.keys().map(String::as_str)
+        self.stored.keys().filter(|name| !self.hidden.contains(*name)).map(String::as_str)
     }
 
     pub fn sha256(&self) -> String {
@@ -89,4 +108,18 @@ impl Tensors {
     pub fn size_in_bytes(&self) -> u64 {
         self.stored.values().map(|tensor| tensor.bytes.len() as u64).sum()
     }
+}
+
+fn distinct(origin: &str, views: impl Iterator<Item = (String, View)>) -> Result<BTreeMap<String, View>> {
+    let mut distinct = BTreeMap::<String, View>::new();
+    for (name, view) in views {
+        if let Some(View { source: other, .. }) = distinct.get(&name) {
+            return Err(Error::input(format!(
+                "{origin}: tensor {name} is stored twice, as {other} and {}",
+                view.source
+            )));
+        }
+        distinct.insert(name, view);
+    }
+    Ok(distinct)
 }

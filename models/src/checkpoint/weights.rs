@@ -7,7 +7,6 @@ use opsel_ops::{AffineWeight, Bytes, DType, Error, GgmlWeight, HostTensor, HostW
 use safetensors::Dtype;
 
 use super::CONFIG;
-use super::gguf::ROPE_FACTORS;
 use super::quantization::{Packing, Quantization, widen};
 use super::tensors::{Element, StoredTensor, Tensors};
 
@@ -86,8 +85,7 @@ impl Weights {
     /// and would give wrong numbers in silence. Other leftovers, such as a value head, get a warning.
     pub(super) fn check_unread(&self, architecture: &str, read: &Read) -> Result<()> {
         let read: BTreeSet<&str> = read.iter().map(|name| self.stored_name(name)).collect();
-        let unread =
-            |name: &&str| !read.contains(name) && !name.ends_with("rotary_emb.inv_freq") && *name != ROPE_FACTORS;
+        let unread = |name: &&str| !read.contains(name) && !name.ends_with("rotary_emb.inv_freq");
         let unread: Vec<&str> = self.tensors.names().filter(unread).collect();
         let running: BTreeSet<&str> = read.iter().map(|name| part_of(name)).collect();
         if let Some(name) = unread.iter().find(|name| running.contains(part_of(name))) {

@@ -4,6 +4,7 @@
 #![allow(clippy::field_reassign_with_default)]
 
 mod gemma3;
+mod gguf;
 mod gpt2;
 mod gpt_neox;
 mod llama;

@@ -54,7 +54,7 @@ fn assert_no_difference(differences: Vec<String>) {
 }
 
 #[test]
-fn each_class_and_each_file_beside_the_tokenizer_gives_the_ids_of_transformers() {
+fn each_class_and_each_file_beside_the_tokenizer_gives_the_ids_of_the_oracle() {
     let difference = |case: &Case| {
         let (found, files) = (outcome(case), serde_json::to_string(&case.files).unwrap());
         (found.as_ref().ok() != Some(&case.outcome)).then(|| format!("{files}\n{found:?}\nis not {:?}", case.outcome))

@@ -4,23 +4,28 @@ mod chat;
 mod class;
 mod jinja;
 mod python;
+mod repairs;
+mod scores;
 mod settings;
 mod stream;
+pub(crate) mod turns;
+pub(crate) mod words;
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
 
 use opsel_ops::{Error, Result};
+use serde::Deserialize;
 use tokenizers::models::bpe::BPE;
 use tokenizers::{
-    AddedToken, Decoder, DecoderWrapper, NormalizedString, Normalizer, NormalizerWrapper, PostProcessorWrapper,
-    PreTokenizerWrapper, TokenizerImpl,
+    AddedToken, Decoder, DecoderWrapper, Encoding, Model, NormalizedString, Normalizer, NormalizerWrapper, OffsetType,
+    PostProcessorWrapper, PreTokenizedString, PreTokenizer, PreTokenizerWrapper, Token, TokenizerImpl,
 };
 
 use crate::files::Files;
 pub use chat::{ChatTemplate, Message};
-use class::Class;
+pub(crate) use scores::Scores;
 use settings::Settings;
 pub use stream::TextStream;
 
@@ -32,6 +37,13 @@ const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// Every file that this module reads.
 pub(crate) const FILES: [&str; 5] = [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE];
 
+/// The longest in published vocabularies are runs of blanks, of about 100 bytes.
+const MAX_ADDED_BYTES: usize = 256;
+/// Encoding takes some 200 bytes of memory for each byte of text, so a long text is first counted in parts of this size.
+const PART_BYTES: usize = 1 << 16;
+/// More tokens than a cut between two such parts adds.
+const TOKENS_PER_CUT: usize = 64;
+
 /// Nearly every model's tokenizer. Naming the type spares the copies of the vocabulary that finding it out would make.
 type BpeTokenizer = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
@@ -40,6 +52,8 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     file: String,
     eos: Option<u32>,
+    /// With these, `inner`'s model is only a vocabulary.
+    scores: Option<Scores>,
 }
 
 impl Tokenizer {
@@ -56,7 +70,19 @@ impl Tokenizer {
     pub(crate) fn new(file: String, mut inner: tokenizers::Tokenizer) -> Result<Self> {
         // Training leaves these settings in the file. They would silently cut or pad a prompt.
         inner.with_padding(None).with_truncation(None).map_err(|error| invalid(&file, error))?;
-        Ok(Self { inner, file, eos: None })
+        Ok(Self { inner, file, eos: None, scores: None })
+    }
+
+    /// Makes it join pieces by their scores, as SentencePiece does, and not by its model's merges.
+    pub(crate) fn with_scores(self, scores: Option<Scores>) -> Self {
+        Self { scores, ..self }
+    }
+
+    /// Those of its special tokens that are known to end a turn.
+    pub(crate) fn turn_ends(&self) -> Vec<u32> {
+        let added = self.inner.get_added_vocabulary();
+        let special = |token: &str| self.inner.token_to_id(token).filter(|_| added.is_special_token(token));
+        turns::ends(|token| special(token).is_some()).into_iter().filter_map(special).collect()
     }
 
     /// The id of the tokenizer's own `eos_token`.
@@ -67,6 +93,24 @@ impl Tokenizer {
     /// The ids of a plain prompt, with the special tokens that the tokenizer adds, such as BOS.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.ids(text, true)
+    }
+
+    /// Refuses a text that has far more tokens than `positions`, in much less time and memory than encoding it takes. A
+    /// text that passes may still be too long by a little.
+    pub fn check_length(&self, text: &str, positions: usize) -> Result<()> {
+        let (mut rest, mut tokens) = (text, 0);
+        while rest.len() > PART_BYTES {
+            let (part, tail) = rest.split_at(rest.floor_char_boundary(PART_BYTES));
+            (rest, tokens) = (tail, tokens + self.ids(part, false)?.len().saturating_sub(TOKENS_PER_CUT));
+            if tokens > positions {
+                let (read, all) = (text.len() - rest.len(), text.len());
+                return Err(Error::input(format!(
+                    "the prompt is longer than the model's limit of {positions} positions: the first {read} of its \
+                     {all} bytes already have more tokens"
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// The ids of a conversation, up to where the assistant answers. It has a BOS only if the template writes one.
@@ -108,27 +152,60 @@ impl Tokenizer {
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let encoding = guarded(|| self.inner.encode_fast(text, add_special_tokens));
+        let encoding = guarded(|| {
+            let pieces = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
+            self.inner.post_process(self.encode_pieces(pieces)?, None, add_special_tokens)
+        });
         let encoding = encoding
             .map_err(|error| Error::input(format!("{}: cannot encode: {error}", self.file)).with_source(error))?;
         Ok(encoding.get_ids().to_vec())
     }
+
+    /// Encodes normalised text, whose added tokens have been found.
+    fn encode_pieces(&self, mut pieces: PreTokenizedString) -> tokenizers::Result<Encoding> {
+        if let Some(words) = self.inner.get_pre_tokenizer() {
+            words.pre_tokenize(&mut pieces)?;
+        }
+        pieces.tokenize(|word| self.tokenize(word.get()))?;
+        pieces.into_encoding(None, 0, OffsetType::None)
+    }
+
+    fn tokenize(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
+        match &self.scores {
+            Some(scores) => scores.tokenize(self.inner.get_model(), word),
+            None => self.inner.get_model().tokenize(word),
+        }
+    }
 }
 
 fn parse(json: &str, settings: &Settings) -> tokenizers::Result<tokenizers::Tokenizer> {
-    // The library panics on some JSON that is cut off, so the syntax is checked first.
-    serde_json::from_str::<serde::de::IgnoredAny>(json)?;
-    let (mut tokenizer, own) = match settings.class {
-        Some(class) => class.build(json, settings)?,
-        None => {
-            let whole: tokenizers::Tokenizer =
-                serde_json::from_str::<BpeTokenizer>(json).map(Into::into).or_else(|_| json.parse())?;
-            let own = whole.get_added_tokens_decoder().into_iter().collect();
-            (whole, own)
-        }
-    };
-    add_tokens(&mut tokenizer, &settings.added(own), settings);
+    #[derive(Deserialize)]
+    struct Outline {
+        #[serde(default)]
+        added_tokens: Vec<Added>,
+    }
+    #[derive(Deserialize)]
+    struct Added {
+        content: String,
+    }
+    // This checks the syntax too: the library panics on some JSON that is cut off.
+    let outline: Outline = serde_json::from_str(json)?;
+    let own = outline.added_tokens.iter().map(|token| &*token.content);
+    check_added(own.chain(settings.special().chain(settings.declared.values()).map(|token| &*token.content)))?;
+
+    let mut tokenizer: tokenizers::Tokenizer =
+        serde_json::from_str::<BpeTokenizer>(json).map(Into::into).or_else(|_| json.parse())?;
+    repairs::apply(&mut tokenizer, settings)?;
+    let added = settings.added(tokenizer.get_added_tokens_decoder());
+    add_tokens(&mut tokenizer, &added, settings);
     Ok(tokenizer)
+}
+
+/// The time to build the search for added tokens grows with the square of their length.
+pub(crate) fn check_added<'a>(mut tokens: impl Iterator<Item = &'a str>) -> tokenizers::Result<()> {
+    let Some(token) = tokens.find(|token| token.len() > MAX_ADDED_BYTES) else { return Ok(()) };
+    let (start, len) = (String::from_iter(token.chars().take(20)), token.len());
+    Err(format!("the added token that starts with {start:?} has {len} bytes; the limit is {MAX_ADDED_BYTES}").into())
 }
 
 /// Adds those of `added`, and then of the special tokens, that the tokenizer lacks.
@@ -140,9 +217,6 @@ fn add_tokens(tokenizer: &mut tokenizers::Tokenizer, added: &BTreeMap<u32, Added
     let lacking = lacking.map(|token| token.clone().special(token.special || is_named(token)));
     let special = settings.special().filter(|token| known.insert(&token.content)).cloned();
     tokenizer.add_tokens(&lacking.chain(special).collect::<Vec<_>>());
-    if settings.class == Some(Class::Qwen2) {
-        tokenizer.add_tokens(&Vec::from_iter(settings.special().map(|token| AddedToken::from(&token.content, true))));
-    }
 
     let given = |token: &AddedToken| tokenizer.token_to_id(&token.content);
     if let Some((id, token)) = added.iter().find(|&(&id, token)| given(token).is_some_and(|given| given != id)) {

@@ -21,14 +21,15 @@ const ADDITIONAL: &str = "additional_special_tokens";
 pub(super) struct Settings {
     /// `tokenizer_config.json`, which is empty if there is none.
     pub config: Config,
-    /// `None` where `tokenizer.json` stands as it is.
     pub class: Option<Class>,
+    /// That of `config.json`, or empty.
+    pub model_type: String,
     /// `bos_token` and its kin.
     pub named: Vec<(String, AddedToken)>,
     /// Special tokens without a name.
     unnamed: Vec<AddedToken>,
     /// The added tokens that these files declare, by id.
-    declared: BTreeMap<u32, AddedToken>,
+    pub declared: BTreeMap<u32, AddedToken>,
 }
 
 impl Settings {
@@ -39,10 +40,12 @@ impl Settings {
         // A config that lists its added tokens is whole, and the files that did so before it are left over.
         let older = |name| if config.has(DECODER) { empty(name) } else { read(name) };
         let (map, added) = (older(SPECIAL_TOKENS)?, older(ADDED_TOKENS)?);
-        let class = Class::choose(files, &config, &read("config.json")?)?;
+        let model = read("config.json")?;
+        let class = Class::choose(files, &config, &model)?;
+        let model_type = model.value("model_type").and_then(Value::as_str).unwrap_or_default().to_owned();
         let (named, unnamed) = (named(class, [&config, &map])?, unnamed(&config, &map)?);
 
-        let mut settings = Self { config, class, named, unnamed, declared: BTreeMap::new() };
+        let mut settings = Self { config, class, model_type, named, unnamed, declared: BTreeMap::new() };
         if let Some(decoder) = settings.config.section(DECODER)? {
             for (key, value) in decoder.entries() {
                 let id = key.parse().map_err(|_| decoder.error(key, "is not a token id"))?;

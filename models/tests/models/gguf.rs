@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use opsel_models::{Checkpoint, Message};
+use opsel_models::{Checkpoint, GgufTranslation, Message, register_gguf};
 use opsel_ops::Result;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -19,9 +19,32 @@ fn its_sentencepiece_vocabulary_gives_the_ids_of_transformers_and_the_text_back(
     let texts: Vec<String> = serde_json::from_value(json("proof/prompts.json")).unwrap();
     for (index, text) in texts.iter().enumerate() {
         let ids = tokenizer.encode(text).unwrap();
+        assert_eq!(tokenizer.decode(&ids).unwrap(), *text);
+        // `transformers` adds no space to a text that starts with one.
+        let ids = tokenizer.encode(text.strip_prefix(' ').unwrap_or(text)).unwrap();
         assert_eq!(serde_json::json!(ids[..ids.len().min(320)]), goldens["prompts"][index]["prompt_ids"], "{text}");
-        assert_eq!(tokenizer.decode(&ids).unwrap(), text.strip_prefix(' ').unwrap_or(text));
     }
+}
+
+/// Another crate's form: it runs only the first layer, and has a key of its own.
+fn halved(gguf: &mut GgufTranslation) -> Result<()> {
+    gguf.decoder("LlamaForCausalLM", "llama")?;
+    gguf.set("num_hidden_layers", gguf.layers()? / 2);
+    gguf.set("heads_seen", gguf.size("attention.head_count")?);
+    gguf.separate_pairs()
+}
+
+register_gguf!("other", halved);
+
+#[test]
+fn another_crate_can_register_a_form() {
+    let mut file = FILE.clone();
+    let header = file.windows(20).position(|window| window == b"tokenizer.ggml.model").unwrap();
+    for at in (0..header).filter(|&at| FILE[at..].starts_with(b"llama")) {
+        file[at..at + 5].copy_from_slice(b"other");
+    }
+    let checkpoint = open_and_tokenise(&file).unwrap();
+    assert_eq!((checkpoint.spec().kv_layers.len(), checkpoint.config().size("heads_seen").unwrap()), (1, 4));
 }
 
 #[test]

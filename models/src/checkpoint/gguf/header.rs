@@ -8,6 +8,7 @@ use opsel_ops::{Bytes, GgmlType};
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
+use crate::architecture::MAX_LAYERS;
 use crate::checkpoint::tensors::{Element, StoredTensor};
 use crate::files::MAX_JSON_BYTES;
 
@@ -52,6 +53,15 @@ impl Array {
         let number = |item| reader.scalar(self.kind)?.as_f64().ok_or_else(|| format!("has no number at item {item}"));
         (0..self.len).map(number).collect()
     }
+
+    /// The items of a short array, such as one with a setting for each layer.
+    pub fn values(&self) -> Result<Vec<Value>> {
+        if self.len > MAX_LAYERS {
+            return Err(format!("has {} items; the limit is {MAX_LAYERS}", self.len));
+        }
+        let mut reader = Reader(&self.bytes);
+        (0..self.len).map(|_| reader.scalar(self.kind)).collect()
+    }
 }
 
 impl Header {
@@ -91,28 +101,43 @@ impl Header {
             }
         }
 
-        let mut entries = (0..tensors).map(|_| reader.entry()).collect::<Result<Vec<_>>>()?;
-        entries.sort_by_key(|entry| entry.offset);
+        let entries = (0..tensors).map(|_| reader.entry()).collect::<Result<Vec<_>>>()?;
         let alignment = match scalars.get("general.alignment").map(Value::as_u64) {
             None => 32,
             Some(Some(bytes @ ..=0xffff_ffff)) if bytes.is_power_of_two() => bytes,
             Some(_) => return Err("`general.alignment` is not a power of two".to_owned()),
         };
         let data = (position(&reader) as u64).next_multiple_of(alignment);
-        let mut previous_end = 0;
-        let locate = |Entry { name, element, shape, offset, size }| {
-            let start = data.saturating_add(offset);
-            let end = start.saturating_add(size);
-            if end > file.len() as u64 {
-                return Err(format!("the file is cut off: tensor {name} ends at byte {end} of {}", file.len()));
-            }
-            if start < std::mem::replace(&mut previous_end, end) {
-                return Err(format!("tensor {name} overlaps the tensor before it"));
-            }
-            let bytes = file.slice(start as usize..end as usize).map_err(|error| error.to_string())?;
-            Ok((name, StoredTensor { element, shape, bytes, interleaved_heads: None }))
-        };
-        Ok(Self { scalars, arrays, tensors: entries.into_iter().map(locate).collect::<Result<_>>()? })
+        Ok(Self { scalars, arrays, tensors: locate(file, entries, data, alignment)? })
+    }
+}
+
+/// Each tensor must start where the one before it ends. Nothing else tells a wrong type from a right one, and the bytes
+/// would be read as other numbers.
+fn locate(file: &Bytes, entries: Vec<Entry>, data: u64, alignment: u64) -> Result<Vec<(String, StoredTensor)>> {
+    let (mut tensors, mut next) = (Vec::<(String, StoredTensor)>::new(), 0);
+    let after = |tensors: &[(String, StoredTensor)]| match tensors.last() {
+        Some((name, tensor)) => format!("tensor {name}, as {} {:?}, ends", tensor.element, tensor.shape),
+        None => "the header ends".to_owned(),
+    };
+    for Entry { name, element, shape, offset, size } in entries {
+        if offset != next {
+            let (after, problem) = (after(&tensors), if offset < next { "an overlap" } else { "a gap" });
+            return Err(format!("{after} at data byte {next}, but tensor {name} starts at {offset}: {problem}"));
+        }
+        let (start, end) = (data + offset, (data + offset).saturating_add(size));
+        if end > file.len() as u64 {
+            return Err(format!("the file is cut off: tensor {name} ends at byte {end} of {}", file.len()));
+        }
+        let bytes = file.slice(start as usize..end as usize).map_err(|error| error.to_string())?;
+        tensors.push((name, StoredTensor { element, shape, bytes, interleaved_heads: None }));
+        next += size.next_multiple_of(alignment);
+    }
+    match file.get((data + next) as usize..) {
+        Some(rest) if rest.iter().any(|&byte| byte != 0) => {
+            Err(format!("{} {} bytes before the file does: a gap", after(&tensors), rest.len()))
+        }
+        _ => Ok(tensors),
     }
 }
 
@@ -199,6 +224,9 @@ impl<'a> Reader<'a> {
             let rank @ 1..=4 = self.u32()? else { return Err("it does not have 1 to 4 dimensions".to_owned()) };
             let dims = (0..rank).map(|_| self.count("elements in a dimension", u32::MAX.into()));
             let mut shape = dims.collect::<Result<Vec<_>>>()?;
+            if shape.contains(&0) {
+                return Err("it is empty".to_owned());
+            }
             let (element, offset) = (element(self.u32()?)?, self.u64()?);
             let (block_len, block_bytes) = match element {
                 Element::Plain(dtype) => (1, dtype.bitsize() / 8),
@@ -226,13 +254,19 @@ const TYPES: &str = "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5
     IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 Q4_0_4_4 Q4_0_4_8 Q4_0_8_8 TQ1_0 TQ2_0 - - - MXFP4 \
     NVFP4 Q1_0 Q2_0 F8_E4M3";
 
+/// Those of `llama-quantize` that use only supported types.
+const MIXES: &str = "Q2_K, Q3_K_S, Q3_K_M, Q3_K_L, IQ4_NL, IQ4_XS, Q4_0, Q4_1, Q4_K_S, Q4_K_M, Q5_0, Q5_1, Q5_K_S, \
+    Q5_K_M, Q6_K, Q8_0 and MXFP4_MOE";
+
 fn element(number: u32) -> Result<Element> {
     let name = TYPES.split(' ').nth(number as usize).filter(|&name| name != "-");
     let name = name.map_or_else(|| format!("number {number}"), str::to_owned);
     let floats = [Dtype::F32, Dtype::F16, Dtype::BF16].map(Element::Plain);
-    let supported = floats.into_iter().chain(GgmlType::ALL.iter().copied().map(Element::Ggml));
-    supported.clone().find(|element| element.to_string() == name).ok_or_else(|| {
-        let names: Vec<_> = supported.map(|element| element.to_string()).collect();
-        format!("its type is {name}, which is not supported; the supported types are {}", names.join(", "))
+    let mut known = floats.into_iter().chain(GgmlType::ALL.iter().copied().map(Element::Ggml));
+    let supported = known.clone().map(|element| element.to_string());
+    let names: Vec<_> = supported.filter(|name| TYPES.split(' ').any(|kind| kind == name)).collect();
+    known.find(|element| element.to_string() == name).ok_or_else(|| {
+        let names = names.join(", ");
+        format!("its type is {name}, which is not supported; the supported types are {names}, and so the mixes {MIXES}")
     })
 }

@@ -1,9 +1,15 @@
 //! A GGUF file, presented as the Hugging Face checkpoint that it was converted from.
 
-mod config;
+mod decoder;
+mod form;
 mod header;
+mod markers;
 mod names;
+mod rope;
 mod scheme;
+mod tensor;
+mod translation;
+mod unread;
 mod vocabulary;
 
 use std::collections::BTreeMap;
@@ -14,10 +20,10 @@ use serde_json::Value;
 
 use super::tensors::{StoredTensor, Tensors};
 use crate::files::{Config, Files};
+pub use form::GgufForm;
 use header::{Array, Header, MAGIC};
-
-/// It divides RoPE's frequencies, so it becomes part of the config and no layer reads it.
-pub(super) const ROPE_FACTORS: &str = "rope_freqs.weight";
+pub use tensor::GgufTensor;
+pub use translation::GgufTranslation;
 
 /// Counting each expert's matrices. The largest real models have under 100,000.
 const MAX_TENSORS: usize = 1 << 18;
@@ -57,9 +63,7 @@ impl Gguf {
                 return Err(Error::input(format!("{}: tensor {name} is stored twice", gguf.label)));
             }
         }
-        let config = config::translate(&gguf, &mut tensors)?;
-        let is_mixtral = config.value("model_type").is_some_and(|name| name == "mixtral");
-        let tensors = Tensors::new(&gguf.label, tensors, |name| names::hugging_face(name, is_mixtral))?;
+        let (config, tensors) = translation::translate(&gguf, tensors)?;
         Ok((gguf, config, tensors))
     }
 

@@ -1,40 +1,31 @@
 //! GGUF's names for tensors, and Hugging Face's.
 
-use crate::checkpoint::tensors::StoredTensor;
+use std::collections::HashMap;
 
-const MODULES: [(&str, &str); 3] =
-    [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
-const LAYER_MODULES: [(&str, &str); 11] = [
-    ("attn_norm", "input_layernorm"),
-    ("attn_q", "self_attn.q_proj"),
-    ("attn_k", "self_attn.k_proj"),
-    ("attn_v", "self_attn.v_proj"),
-    ("attn_q_norm", "self_attn.q_norm"),
-    ("attn_k_norm", "self_attn.k_norm"),
-    ("attn_output", "self_attn.o_proj"),
-    ("ffn_norm", "post_attention_layernorm"),
-    ("ffn_gate", "mlp.gate_proj"),
-    ("ffn_up", "mlp.up_proj"),
-    ("ffn_down", "mlp.down_proj"),
-];
-const MIXTRAL_EXPERT: [(&str, &str); 3] = [("ffn_gate", "w1"), ("ffn_up", "w3"), ("ffn_down", "w2")];
-const QWEN_EXPERT: [(&str, &str); 3] = [("ffn_gate", "gate_proj"), ("ffn_up", "up_proj"), ("ffn_down", "down_proj")];
+use crate::checkpoint::tensors::StoredTensor;
 
 /// Real models have a few hundred experts in a layer at most.
 const MAX_EXPERTS: usize = 1024;
 
-pub(super) fn hugging_face(name: &str, is_mixtral: bool) -> Option<String> {
-    let find = |table: &[(&str, &'static str)], ours| table.iter().find(|entry| entry.0 == ours).map(|entry| entry.1);
-    let (mixture, expert) = if is_mixtral { ("block_sparse_moe", MIXTRAL_EXPERT) } else { ("mlp", QWEN_EXPERT) };
-    Some(match name.split('.').collect::<Vec<_>>()[..] {
-        [module, part] => format!("{}.{part}", find(&MODULES, module)?),
-        ["blk", layer, "ffn_gate_inp", part] => format!("model.layers.{layer}.{mixture}.gate.{part}"),
-        ["blk", layer, module, part] => format!("model.layers.{layer}.{}.{part}", find(&LAYER_MODULES, module)?),
-        ["blk", layer, module, index, part] => {
-            format!("model.layers.{layer}.{mixture}.experts.{index}.{}.{part}", find(&expert, module)?)
-        }
-        _ => return None,
-    })
+/// Hugging Face's name for each of GGUF's, with a `*` for each number.
+#[derive(Default)]
+pub(super) struct Renames(HashMap<String, String>);
+
+impl Renames {
+    pub fn add(&mut self, ours: &str, theirs: &str) {
+        self.0.insert(ours.to_owned(), theirs.to_owned());
+    }
+
+    pub fn apply(&self, name: &str) -> Option<String> {
+        let is_number = |part: &&str| part.parse::<u32>().is_ok();
+        let pattern = Vec::from_iter(name.split('.').map(|part| if is_number(&part) { "*" } else { part })).join(".");
+        let of_module = || {
+            let (module, part) = pattern.rsplit_once('.').filter(|(_, part)| ["weight", "bias"].contains(part))?;
+            Some(format!("{}.{part}", self.0.get(module)?))
+        };
+        let theirs = self.0.get(&pattern).cloned().or_else(of_module)?;
+        Some(name.split('.').filter(is_number).fold(theirs, |theirs, number| theirs.replacen('*', number, 1)))
+    }
 }
 
 /// A stack of experts, `blk.0.ffn_up_exps.weight`, as the matrices `blk.0.ffn_up.N.weight` that older files hold. Any

@@ -4,75 +4,110 @@ use opsel_ops::Result;
 use serde_json::{Value, json};
 
 use crate::files::Config;
+use crate::text::words;
 
 const PRE: &str = "tokenizer.ggml.pre";
+const PREPEND: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 
 /// The JSON parts are as `tokenizer.json` writes them.
 pub(super) struct Scheme {
+    pub normalizer: Value,
     pub pre_tokenizer: Value,
     pub decoder: Value,
     pub prefers_whole_words: bool,
-    /// Unless the file says otherwise.
+    /// Whether a character without a token becomes the tokens of its bytes.
+    pub has_byte_tokens: bool,
     pub adds_bos: bool,
 }
 
 impl Scheme {
+    /// Each stretch of text between added tokens gets a space before it, even one that starts with a space.
     pub fn sentence_piece(meta: &Config) -> Result<Self> {
         let prefixed = meta.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-        let prepend = if prefixed { "first" } else { "never" };
-        Ok(Self {
-            pre_tokenizer: json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend, "split": false}),
+        Ok(Self { adds_bos: states_bos(meta)?.unwrap_or(true), ..Self::pieces(prefixed) })
+    }
+
+    fn pieces(prefixed: bool) -> Self {
+        let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+        let prefix = prefixed.then(|| json!({"type": "Prepend", "prepend": "▁"}));
+        let steps = Vec::from_iter(prefix.into_iter().chain([replace(" ", "▁")]));
+        Self {
+            normalizer: json!({"type": "Sequence", "normalizers": steps}),
+            pre_tokenizer: Value::Null,
             decoder: json!({"type": "Sequence", "decoders": [
-                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+                replace("▁", " "),
                 {"type": "ByteFallback"},
                 {"type": "Fuse"},
                 {"type": "Strip", "content": " ", "start": u8::from(prefixed), "stop": 0},
             ]}),
             prefers_whole_words: false,
+            has_byte_tokens: true,
             adds_bos: true,
-        })
+        }
     }
 
-    /// The file gives only a name for the way that text is cut into words.
-    pub fn byte_level(file: &str, meta: &Config) -> Result<Self> {
-        let bytes =
-            |regex| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": regex});
-        let split = |words: &str, digits: &str, after_signs: &str| {
-            let regex =
-                format!(r"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*|\s*[\r\n]+|\s+(?!\S)|\s+");
-            let split = json!({"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": false});
-            vec![split, bytes(false)]
+    /// For a vocabulary with merges. The file gives only a name for the way that text is cut into words.
+    pub fn merged(file: &str, meta: &Config, model: &str) -> Result<Self> {
+        if let Some(scheme) = meta.get::<String>(PREPEND)?.filter(|scheme| scheme != "never") {
+            return Err(meta.error(PREPEND, format!("is {scheme:?}, but only \"never\" is supported with merges")));
+        }
+        let name = meta.get::<String>(PRE)?.unwrap_or_default();
+        // Its first files deny the BOS that it needs.
+        if model == "gemma4" || name == "gemma4" {
+            return Ok(Self { pre_tokenizer: split(r"[^\n]+|\n+"), ..Self::pieces(false) });
+        }
+        // The vocabularies of the first three arms are tiktoken's, in which a word that is a token is never merged.
+        let (patterns, prefers_whole_words, adds_bos) = match name.as_str() {
+            "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "falcon-h1" | "midm-2.0" | "lfm2" => {
+                (vec![words::llama3()], true, true)
+            }
+            "tekken" | "pixtral" => (vec![words::tekken()], true, true),
+            "glm4" | "glm5" => (vec![words::llama3()], true, false),
+            other => (patterns(file, meta, other)?, false, false),
         };
-        let (lead, upper, lower) =
-            (r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
-        let ending = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
-        let words = format!(r"{ending}|{lead}\p{{L}}+");
-        let cased_words = format!("{lead}{upper}*{lower}+|{lead}{upper}+{lower}*");
-        // Llama 3 and Tekken are tiktoken's vocabularies, in which a word that is a token is never merged.
-        let (steps, is_tiktoken) = match meta.get::<String>(PRE)?.as_deref() {
-            Some("llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "pixtral" | "midm-2.0") => {
-                (split(&words, "{1,3}", ""), true)
-            }
-            Some("tekken") => (split(&cased_words, "", "/"), true),
-            Some("smaug-bpe" | "dbrx") => (split(&words, "{1,3}", ""), false),
-            Some("gpt-4o" | "kanana2") => (split(&format!("(?:{cased_words}){ending}?"), "{1,3}", "/"), false),
-            Some("qwen2" | "deepseek-r1-qwen" | "kormo" | "f2llmv2" | "megrez") => (split(&words, "", ""), false),
-            // llama.cpp first cuts off each digit for the last three, and `transformers` does not.
-            Some("gpt-2" | "olmo" | "smollm" | "starcoder" | "refact") => (vec![bytes(true)], false),
-            None | Some("default") => {
-                tracing::warn!("{file}: `{PRE}` does not say how to cut text into words; GPT-2's way is used");
-                (vec![bytes(true)], false)
-            }
-            Some(other) => {
-                let problem = format!("is {other:?}, a way to cut text into words that is not supported");
-                return Err(meta.error(PRE, problem));
-            }
-        };
+        let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false});
+        let steps = Vec::from_iter(patterns.iter().map(|pattern| split(pattern)).chain([bytes.clone()]));
         Ok(Self {
+            normalizer: Value::Null,
             pre_tokenizer: json!({"type": "Sequence", "pretokenizers": steps}),
-            decoder: bytes(true),
-            prefers_whole_words: is_tiktoken,
-            adds_bos: is_tiktoken,
+            decoder: bytes,
+            prefers_whole_words,
+            has_byte_tokens: false,
+            adds_bos: states_bos(meta)?.unwrap_or(adds_bos),
         })
     }
+}
+
+fn patterns(file: &str, meta: &Config, name: &str) -> Result<Vec<String>> {
+    Ok(match name {
+        "smaug-bpe" | "dbrx" | "chatglm-bpe" => vec![words::llama3()],
+        "gpt-4o" | "llama4" | "kanana2" | "minimax-m2" => vec![words::gpt4o()],
+        "qwen2" | "deepseek-r1-qwen" | "kormo" | "f2llmv2" | "megrez" | "stablelm2" | "hunyuan" | "solar-open" => {
+            vec![words::qwen2()]
+        }
+        "qwen35" => vec![words::qwen35()],
+        "deepseek-coder" => words::deepseek_coder(),
+        "deepseek-llm" => words::deepseek_llm(),
+        "deepseek-v3" | "hunyuan-dense" | "joyai-llm" => words::deepseek_v3(),
+        "gpt-2" | "phi-2" | "olmo" | "mpt" | "mellum" | "gigachat" | "a.x-4.0" | "trillion" | "granite-docling" => {
+            vec![words::GPT2.to_owned()]
+        }
+        "smollm" | "starcoder" | "refact" | "command-r" | "codeshell" | "exaone" | "minerva-7b" | "mellum2" => {
+            vec![words::DIGIT.to_owned(), words::GPT2.to_owned()]
+        }
+        "falcon" => words::signs_first("`", &[]),
+        "" | "default" => {
+            tracing::warn!("{file}: `{PRE}` does not say how to cut text into words; llama.cpp's guess is used");
+            words::signs_first("", &[r"\p{N}+"])
+        }
+        _ => return Err(meta.error(PRE, format!("is {name:?}, a way to cut text into words that is not supported"))),
+    })
+}
+
+fn states_bos(meta: &Config) -> Result<Option<bool>> {
+    meta.get("tokenizer.ggml.add_bos_token")
+}
+
+fn split(pattern: &str) -> Value {
+    json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
 }

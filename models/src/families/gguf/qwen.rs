@@ -1,0 +1,32 @@
+//! Qwen2, Qwen3 and its mixture.
+
+use opsel_ops::Result;
+
+use crate::{GgufTranslation, register_gguf};
+
+register_gguf!("qwen2", qwen2);
+register_gguf!("qwen3", |gguf| qwen3(gguf, "Qwen3ForCausalLM", "qwen3"));
+register_gguf!("qwen3moe", mixture);
+
+fn qwen2(gguf: &mut GgufTranslation) -> Result<()> {
+    gguf.decoder("Qwen2ForCausalLM", "qwen2")?;
+    gguf.separate_qkv()
+}
+
+fn qwen3(gguf: &mut GgufTranslation, architecture: &str, model_type: &str) -> Result<()> {
+    gguf.decoder(architecture, model_type)?;
+    gguf.separate_qkv()?;
+    gguf.find_biases();
+    Ok(())
+}
+
+fn mixture(gguf: &mut GgufTranslation) -> Result<()> {
+    qwen3(gguf, "Qwen3MoeForCausalLM", "qwen3_moe")?;
+    gguf.mixture()?;
+    gguf.set_sizes(&[("moe_intermediate_size", "expert_feed_forward_length")])?;
+    let is_dense = |layer: &usize| gguf.tensor(&format!("blk.{layer}.ffn_gate.weight")).is_some();
+    gguf.set("mlp_only_layers", Vec::from_iter((0..gguf.layers()?).filter(is_dense)));
+    // No key says so: llama.cpp always does it for this architecture.
+    gguf.set("norm_topk_prob", true);
+    Ok(())
+}
