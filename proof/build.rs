@@ -3,9 +3,13 @@
 #[path = "src/matrix/digest.rs"]
 mod digest;
 
-fn main() -> std::io::Result<()> {
-    let (crate_root, folder) = (std::path::Path::new("../ops"), "src");
-    println!("cargo::rerun-if-changed={}", crate_root.join(folder).display());
-    println!("cargo::rustc-env=OPSEL_OPS_SHA256={}", digest::sha256(crate_root, &digest::list(crate_root, folder)?)?);
+use std::path::PathBuf;
+use std::{env, io};
+
+fn main() -> io::Result<()> {
+    // The build script of `opsel-ops` says where that crate is, in a checkout or in cargo's own folders.
+    let (ops, folder) = (PathBuf::from(env::var("DEP_OPSEL_OPS_ROOT").map_err(io::Error::other)?), "src");
+    println!("cargo::rerun-if-changed={}", ops.join(folder).display());
+    println!("cargo::rustc-env=OPSEL_OPS_SHA256={}", digest::sha256(&ops, &digest::list(&ops, folder)?)?);
     Ok(())
 }

@@ -79,6 +79,10 @@ impl<const FACTOR: u8, const ROWS: usize, const MILLIS: u64> Provider<Add> for S
     }
 
     fn run(call: &Call<'_, Planted>, args: &AddArgs<'_>) -> Result<HostTensor> {
+        // The planted crash, in a provider that no step calls.
+        if FACTOR == 2 && args.a.rows() == 7 {
+            std::process::abort();
+        }
         std::thread::sleep(Duration::from_millis(MILLIS));
         let (a, b) = (call.tensor(args.a)?.floats(), call.tensor(args.b)?.floats());
         HostTensor::from_f32(args.a.shape(), a.iter().zip(&*b).map(|(a, b)| a + f32::from(FACTOR) * b).collect())
@@ -186,6 +190,23 @@ fn a_slower_pick_a_wrong_result_and_a_fallback_are_each_shown() {
     }
 }
 
+fn a_crash_is_a_failure_that_names_its_call_and_provider() {
+    let report = document("profile fixtures/tiny-llama --device planted --prefill 7 --decode 0 --json", 1);
+    let error = report["error"].as_str().unwrap();
+    assert!(
+        error.contains("SIGABRT") && error.contains("during Add at layers.0.") && error.contains("on doubles"),
+        "{error}"
+    );
+}
+
+fn no_call_gets_a_share_of_a_ceiling_that_it_is_above() {
+    let line = "profile fixtures/tiny-llama --prefill 0 --decode 1 --ceilings 0.000001,100";
+    let report = document(&format!("{line} --json"), 0);
+    let mut ways = items(&report["decode"]["calls"]).flat_map(|call| items(&call["providers"]));
+    assert!(ways.all(|way| way["of_ceiling"].is_null() && way["unbounded"] == true), "{report}");
+    assert!(opsel(line, 0).contains("n/a: no ceiling bounds this call"));
+}
+
 fn work_that_cannot_run_is_refused() {
     for flags in ["--prefill 0 --decode 0", "--prefill 32768", "--batch 0", "--ceilings 10", "--ceilings 0,nan"] {
         opsel(&format!("profile fixtures/tiny-llama {flags}"), 2);
@@ -203,6 +224,8 @@ fn main() -> ExitCode {
         every_call_of_a_step_is_timed_on_every_provider_with_its_work,
         a_fused_call_is_timed_beside_its_parts,
         a_slower_pick_a_wrong_result_and_a_fallback_are_each_shown,
+        a_crash_is_a_failure_that_names_its_call_and_provider,
+        no_call_gets_a_share_of_a_ceiling_that_it_is_above,
         work_that_cannot_run_is_refused
     ];
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), trials).exit_code()

@@ -36,7 +36,7 @@ mod text;
 pub use architecture::{Architecture, KvSpec, Model, ModelSpec, architectures};
 pub use checkpoint::{Checkpoint, GgufTensor, GgufTranslation};
 pub use engine::{Batch, Completion, Engine, EngineOptions, FinishReason, Request, Sampling, Token, Usage};
-pub use files::Config;
+pub use files::{Config, decode_text};
 pub use layers::{
     Attention, CausalConvolution, LayerState, Linear, Norm, Rope, RopeConfig, RopePath, Rotary, TokenEmbedding,
 };

@@ -1,16 +1,16 @@
 //! The mistakes that a gate cannot show on a given checkpoint. A freshly initialised model has most of them.
 
+use std::collections::BTreeSet;
+
 use opsel_models::Checkpoint;
 
-use crate::prompts::STEPS;
+use crate::prompts;
 
-/// Logs a warning for each blind spot of a gate with prompts of these lengths, and returns them.
-pub(crate) fn warn(checkpoint: &Checkpoint, prompt_lengths: impl Iterator<Item = usize>) -> Vec<String> {
-    let positions = prompt_lengths.max().unwrap_or(0) + STEPS - 1;
+/// Logs a warning for each kind of vector in which a gate cannot see a mistake, and returns them.
+pub(crate) fn warn(checkpoint: &Checkpoint) -> Vec<String> {
     let warnings = [
         constant(checkpoint, ".weight", "norm weights", "a norm that is swapped, or that ignores its weight"),
         constant(checkpoint, ".bias", "biases", "a bias that is missing or swapped"),
-        wide_window(checkpoint, positions),
     ];
     warnings.into_iter().flatten().inspect(|warning| tracing::warn!("{warning}")).collect()
 }
@@ -30,11 +30,15 @@ fn constant(checkpoint: &Checkpoint, suffix: &str, kind: &str, mistake: &str) ->
     ))
 }
 
-fn wide_window(checkpoint: &Checkpoint, positions: usize) -> Option<String> {
-    let windows = checkpoint.spec().kv_layers.iter().filter_map(|layer| layer.window);
-    let window = windows.filter(|&window| window >= positions && window < checkpoint.max_positions()).min()?;
-    Some(format!(
-        "the sliding window of {window} tokens covers the longest sequence, of {positions}, so the gate cannot show a \
-         window that is missing or wrong; give a test checkpoint a short one"
-    ))
+/// The lengths at which the model changes and that a prompt could pass, but none of these lengths does.
+pub(crate) fn unreached(checkpoint: &Checkpoint, prompt_lengths: impl Iterator<Item = usize>) -> Vec<String> {
+    let beyond = prompt_lengths.max().unwrap_or(0)..prompts::room(checkpoint);
+    let windows = checkpoint.spec().kv_layers.iter().filter_map(|layer| Some((layer.window?, "window of")));
+    let changes = BTreeSet::from_iter(windows.filter(|(length, _)| beyond.contains(length)));
+    changes.into_iter().map(|(length, what)| format!("its {what} {length} tokens")).collect()
+}
+
+/// The end of a verdict's line.
+pub(crate) fn not_reached(unreached: &[String]) -> String {
+    if unreached.is_empty() { String::new() } else { format!("; no prompt reaches past {}", unreached.join(" or ")) }
 }

@@ -1,12 +1,12 @@
 //! A failing call as two files, which need no checkpoint: `call.json` and `call.safetensors`.
 
-use std::fs;
 use std::io::Read;
 use std::path::Path;
+use std::{fmt, fs};
 
 use opsel_ops::registry::{self, OpEntry};
 use opsel_ops::unstable::{Archive, Array};
-use opsel_ops::{Bytes, Context, Result};
+use opsel_ops::{Bytes, Result};
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 use serde::Deserialize;
@@ -18,26 +18,41 @@ const VERSION: u64 = 1;
 const DESCRIPTION: &str = "call.json";
 const TENSORS: &str = "call.safetensors";
 
-/// `place` is the call's case or site.
-pub(crate) fn write(
-    folder: &Path,
-    context: &Context,
-    [op, provider, place, reason]: [&str; 4],
-    call: &Archive,
-) -> Result<()> {
-    fs::create_dir_all(folder).map_err(|error| unwritable(folder, error))?;
-    let mut views = Vec::new();
-    for (name, Array { dtype, shape, bytes }) in &call.arrays {
-        let dtype = serde_json::from_value(json!(dtype)).map_err(|error| error_in(folder, error))?;
-        views.push((name, TensorView::new(dtype, shape.clone(), bytes).map_err(|error| error_in(folder, error))?));
+/// A call that failed, and where.
+#[derive(Clone)]
+pub(crate) struct WrongCall {
+    pub(crate) op: &'static str,
+    pub(crate) device: &'static str,
+    pub(crate) provider: &'static str,
+    /// Its case or site.
+    pub(crate) place: String,
+    pub(crate) reason: String,
+    pub(crate) call: Archive,
+}
+
+impl WrongCall {
+    pub(crate) fn write(&self, folder: &Path) -> Result<()> {
+        let Self { op, device, provider, place, reason, call } = self;
+        fs::create_dir_all(folder).map_err(|error| unwritable(folder, error))?;
+        let mut views = Vec::new();
+        for (name, Array { dtype, shape, bytes }) in &call.arrays {
+            let dtype = serde_json::from_value(json!(dtype)).map_err(|error| error_in(folder, error))?;
+            views.push((name, TensorView::new(dtype, shape.clone(), bytes).map_err(|error| error_in(folder, error))?));
+        }
+        let tensors = safetensors::serialize(views, None).map_err(|error| error_in(folder, error))?;
+        write_whole(&folder.join(TENSORS), &tensors[..])?;
+        let description = json!({
+            "version": VERSION, "op": op, "device": device, "provider": provider, "place": place,
+            "reason": reason, "arguments": call.values,
+        });
+        write_whole(&folder.join(DESCRIPTION), format!("{description:#}\n").as_bytes())
     }
-    let tensors = safetensors::serialize(views, None).map_err(|error| error_in(folder, error))?;
-    write_whole(&folder.join(TENSORS), &tensors[..])?;
-    let description = json!({
-        "version": VERSION, "op": op, "device": context.device_name(), "provider": provider, "place": place,
-        "reason": reason, "arguments": call.values,
-    });
-    write_whole(&folder.join(DESCRIPTION), format!("{description:#}\n").as_bytes())
+}
+
+impl fmt::Debug for WrongCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}", self.op, self.place)
+    }
 }
 
 pub(crate) fn read(folder: &Path) -> Result<(&'static OpEntry, Archive)> {

@@ -4,7 +4,9 @@ use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
 use std::path::Path;
+use std::sync::RwLock;
 
+use opsel_models::decode_text;
 use opsel_ops::{Error, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -12,6 +14,9 @@ use tempfile::Builder;
 
 /// The most that a stored file may hold.
 const MAX_BYTES: u64 = 100_000_000;
+
+/// Held for reading while a file has a temporary name.
+static TEMPORARY_NAMES: RwLock<()> = RwLock::new(());
 
 /// An input error about `path`.
 pub(crate) fn error_in(path: &Path, cause: impl Display) -> Error {
@@ -29,19 +34,20 @@ fn is_written_through(path: &Path) -> bool {
 
 /// Writes a regular file whole and then renames it into place, and writes through anything else.
 pub(crate) fn write_whole(path: &Path, mut content: impl Read) -> Result<()> {
-    let written = if is_written_through(path) {
-        File::create(path).and_then(|mut file| io::copy(&mut content, &mut file)).map(drop)
-    } else {
-        replace(path, content)
-    };
-    written.map_err(|error| unwritable(path, error.kind()))
+    if is_written_through(path) {
+        let written = File::create(path).and_then(|mut file| io::copy(&mut content, &mut file));
+        return written.map(drop).map_err(|error| unwritable(path, error.kind()));
+    }
+    let mut draft = unnamed_draft(path)?;
+    io::copy(&mut content, &mut draft).map_err(|error| unwritable(path, error.kind()))?;
+    publish(path, &draft)
 }
 
-fn replace(path: &Path, mut content: impl Read) -> io::Result<()> {
-    let mut file = Builder::new().make_in(folder_of(path), |name| File::create_new(name))?;
-    io::copy(&mut content, &mut file)?;
-    file.as_file().sync_all()?;
-    Ok(file.persist(path).map(drop)?)
+/// Runs `end`, which ends the process, at a moment when no file that it writes has a temporary name.
+#[doc(hidden)]
+pub fn between_writes(end: impl FnOnce()) {
+    let _no_names = TEMPORARY_NAMES.write();
+    end();
 }
 
 fn folder_of(path: &Path) -> &Path {
@@ -60,18 +66,29 @@ pub(crate) fn unnamed_draft(path: &Path) -> Result<File> {
 
 /// Makes an [`unnamed_draft`] the content of `path`.
 pub(crate) fn publish(path: &Path, mut draft: &File) -> Result<()> {
+    draft.rewind().map_err(|error| unwritable(path, error))?;
+    if is_written_through(path) {
+        return write_whole(path, draft);
+    }
+    replace(path, draft).map_err(|error| unwritable(path, error.kind()))
+}
+
+fn replace(path: &Path, mut draft: &File) -> io::Result<()> {
+    let _named = TEMPORARY_NAMES.read();
     // A copy takes long enough for a signal to leave it behind. Most of Linux's file systems can name the draft itself.
     #[cfg(target_os = "linux")]
-    if !is_written_through(path) {
+    {
         use rustix::fs::{AtFlags, CWD, linkat};
         let open = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(draft));
         let link = |name: &Path| Ok(linkat(CWD, &open, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
         if let Ok(named) = draft.sync_all().and_then(|()| Builder::new().make_in(folder_of(path), link)) {
-            return named.persist(path).map_err(|error| unwritable(path, error));
+            return Ok(named.persist(path)?);
         }
     }
-    draft.rewind().map_err(|error| unwritable(path, error))?;
-    write_whole(path, draft)
+    let mut copy = Builder::new().make_in(folder_of(path), |name| File::create_new(name))?;
+    io::copy(&mut draft, &mut copy)?;
+    copy.as_file().sync_all()?;
+    Ok(copy.persist(path).map(drop)?)
 }
 
 /// Opens a regular file. Opening a pipe would wait for ever, and a device has no end.
@@ -95,10 +112,7 @@ pub(crate) fn read_within_limit(path: &Path) -> Result<Vec<u8>> {
 
 /// The text of a file in UTF-8, or in the encoding that its byte-order mark names.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    match encoding_rs::UTF_8.decode(&read_within_limit(path)?) {
-        (text, _, false) => Ok(text.into_owned()),
-        (_, encoding, true) => Err(error_in(path, format!("is not {} text", encoding.name()))),
-    }
+    decode_text(&read_within_limit(path)?).map_err(|cause| error_in(path, cause))
 }
 
 /// Reads a JSON file of a stored format.
@@ -112,7 +126,6 @@ pub(crate) fn parse_versioned<T: DeserializeOwned>(json: &str, version: u64) -> 
     struct Header {
         version: u64,
     }
-    let json = json.trim_start_matches('\u{feff}');
     let found = serde_json::from_str::<Header>(json).map_err(|error| error.to_string())?.version;
     if !(1..=version).contains(&found) {
         return Err(format!("has format version {found}, and this release reads up to version {version}"));

@@ -1,6 +1,5 @@
 //! Failures that are expected, each with its reason. They are never passes, and they hide no other failure.
 
-use std::fmt;
 use std::path::Path;
 
 use opsel_ops::{Result, registry};
@@ -8,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::file::{error_in, read_versioned};
 use crate::quote::one_line;
-use crate::{CaseResult, CaseStatus, ConformReport, JunitCase, Verdict};
+use crate::{CaseResult, CaseStatus, ConformReport, Verdict};
 
 const VERSION: u64 = 1;
 
@@ -62,17 +61,13 @@ impl KnownFailures {
     }
 
     /// Only a program that can run the cases knows them, so this is apart from the check of the form.
-    pub(crate) fn check_cases(&self) -> Result<(), String> {
-        for (op, case) in self.0.iter().filter_map(|entry| entry.op.as_ref().zip(entry.case.as_ref())) {
-            let found = registry::op(op).map_err(|error| error.to_string())?;
-            if found.name() != op {
-                return Err(format!("write the op `{op}` as reports do: `{}`", found.name()));
-            }
-            if found.cases().iter().all(|known| known.id() != case) {
-                return Err(format!("{op} has no case `{case}`"));
-            }
-        }
-        Ok(())
+    fn check_cases(&self) -> Result<(), String> {
+        self.cases().try_for_each(|(op, case, _)| check_case(op, case))
+    }
+
+    /// The op, the case and any provider of each entry that names a case.
+    pub(crate) fn cases(&self) -> impl Iterator<Item = (&str, &str, Option<&str>)> {
+        self.0.iter().filter_map(|it| Some((it.op.as_deref()?, it.case.as_deref()?, it.provider.as_deref())))
     }
 
     /// What each entry names, and its reason.
@@ -106,7 +101,7 @@ impl KnownFailures {
     }
 
     /// Sets the listed failures of `report` apart, and makes a failure of each listed case that ran and did not fail.
-    pub fn judge(&self, mut report: ConformReport) -> ConformWithKnown {
+    pub fn judge(&self, mut report: ConformReport) -> ConformReport {
         let results: Vec<_> =
             report.results.iter().map(|it| ([it.op, &it.case, it.provider], it.status == CaseStatus::Failed)).collect();
         let listed = |(index, reason): (usize, &str)| KnownCase::new(report.results[index].clone(), reason);
@@ -122,16 +117,31 @@ impl KnownFailures {
             report.failed -= known_failures.len();
             report.verdict = Verdict::of(report.passed, report.failed + no_longer_failing.len());
         }
-        ConformWithKnown { report, known_failures, no_longer_failing }
+        ConformReport { known_failures, no_longer_failing, ..report }
     }
 }
 
+/// Whether this program has the op, under this very name, and the op has the case.
+pub(crate) fn check_case(op: &str, case: &str) -> Result<(), String> {
+    let found = registry::op(op).map_err(|error| error.to_string())?;
+    if found.name() != op {
+        return Err(format!("write the op `{op}` as reports do: `{}`", found.name()));
+    }
+    if found.cases().iter().all(|known| known.id() != case) {
+        return Err(format!("{op} has no case `{case}`"));
+    }
+    Ok(())
+}
+
+/// A result that the list names.
 #[derive(Clone, Debug, Serialize)]
-struct KnownCase {
+#[non_exhaustive]
+pub struct KnownCase {
+    /// The result.
     #[serde(flatten)]
-    result: CaseResult,
+    pub result: CaseResult,
     /// The reason in the list.
-    known: String,
+    pub known: String,
 }
 
 impl KnownCase {
@@ -139,59 +149,11 @@ impl KnownCase {
         Self { result, known: known.to_owned() }
     }
 
-    fn class(&self) -> String {
+    pub(crate) fn class(&self) -> String {
         format!("{}.{}", self.result.op, self.result.provider)
     }
 
-    fn take_it_off(&self) -> String {
+    pub(crate) fn take_it_off(&self) -> String {
         format!("no longer fails, so take it off the known failures: {}", one_line(&self.known))
-    }
-}
-
-/// A conformance report, held to a list of known failures. Its `Display` is what `opsel conform` prints.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct ConformWithKnown {
-    /// The results without the known failures. Its verdict also fails when a listed case no longer does.
-    #[serde(flatten)]
-    pub report: ConformReport,
-    known_failures: Vec<KnownCase>,
-    no_longer_failing: Vec<KnownCase>,
-}
-
-impl ConformWithKnown {
-    /// The report's JUnit cases, a skip for each known failure, and a failure for each that no longer fails.
-    pub fn junit(&self) -> Vec<JunitCase> {
-        let known = self.known_failures.iter().map(|case| {
-            JunitCase::skipped(&case.class(), &case.result.case, &format!("known failure: {}", case.known))
-        });
-        let fixed = self.no_longer_failing.iter().map(|case| {
-            JunitCase::checked(&case.class(), &format!("{} (listed)", case.result.case), Some(&case.take_it_off()))
-        });
-        self.report.junit().into_iter().chain(known).chain(fixed).collect()
-    }
-}
-
-impl fmt::Display for ConformWithKnown {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = self.report.to_string();
-        let (body, verdict) = text.trim_end().rsplit_once('\n').unwrap_or(("", &text));
-        writeln!(f, "{body}")?;
-        for KnownCase { result: CaseResult { op, provider, case, reason, .. }, known } in &self.known_failures {
-            let reason = reason.as_deref().unwrap_or_default();
-            writeln!(f, "known: {op} {provider} {case}: {}\n  {reason}", one_line(known))?;
-        }
-        for listed @ KnownCase { result: CaseResult { op, provider, case, .. }, .. } in &self.no_longer_failing {
-            writeln!(f, "failed: {op} {provider} {case} {}", listed.take_it_off())?;
-        }
-        f.write_str(verdict)?;
-        for (cases, what) in
-            [(&self.known_failures, "known to fail"), (&self.no_longer_failing, "listed but not failing")]
-        {
-            if !cases.is_empty() {
-                write!(f, ", {} {what}", cases.len())?;
-            }
-        }
-        writeln!(f)
     }
 }

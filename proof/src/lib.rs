@@ -8,6 +8,7 @@ mod conform;
 mod diff;
 mod export;
 mod file;
+mod fresh;
 mod gate;
 mod junit;
 mod known;
@@ -16,24 +17,25 @@ mod matrix;
 mod module_diff;
 mod prompts;
 mod quote;
+mod routing;
 mod trace;
 mod verdict;
 
 pub use backend_proof::{BackendProof, OpTally};
 pub use bias::Biased;
 pub use conform::{
-    Attempt, CaseResult, CaseStatus, ConformOptions, ConformReport, Extent, InProcess, Runner, assert_conforms,
-    conform, conform_with,
+    Attempt, CaseResult, CaseStatus, ConformOptions, ConformReport, Extent, InProcess, Runner, assert_conforms, conform,
 };
-pub use diff::{CheckedCall, DiffReport, FreeRun, LayerError, diff, diff_and_export, long_prompt, short_prompts};
+pub use diff::{CheckedCall, DiffReport, FreeRun, LayerError, diff, long_prompt, short_prompts};
+pub use file::between_writes;
 pub use gate::{
     Agreement, BatchedPhase, Bootstrap, Diagnosis, GateReport, Goldens, PairResult, PromptResult, bootstrap, gate,
 };
 pub use junit::{JunitCase, write_junit};
-pub use known::{ConformWithKnown, KnownFailures};
+pub use known::{KnownCase, KnownFailures};
 pub use lane::lane_name;
 pub use matrix::{Matrix, MatrixReport};
 pub use module_diff::{Activations, ComparedModule, ModuleDiffReport, Side, diff_modules};
-pub use quote::shell_word;
+pub use quote::{shell_option, shell_word};
 pub use trace::Trace;
 pub use verdict::Verdict;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use opsel_proof::{ConformOptions, ConformWithKnown, KnownFailures, Verdict, conform_with, shell_word};
+use opsel_proof::{ConformOptions, ConformReport, KnownFailures, Verdict, conform, shell_option};
 
 use super::junit::JunitFlag;
 use super::{DeviceFlags, Exit, Failure, Output};
@@ -40,26 +40,26 @@ pub(super) struct ConformArgs {
 pub(super) fn run(args: &ConformArgs, flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure> {
     let mut command = flags.command("conform");
     command.extend(args.timeout.seconds.map(|seconds| format!(" --timeout {seconds}")));
-    let options = ConformOptions::default().large(args.large).command(command);
+    let options = ConformOptions::default().large(args.large).command(command).runner(flags.runner());
     let options = args.case.iter().fold(args.op.iter().fold(options, ConformOptions::op), ConformOptions::case);
     let options = args.from.iter().fold(args.export.iter().fold(options, ConformOptions::export), ConformOptions::from);
     let options = args.seed.into_iter().fold(options, ConformOptions::seed);
     let known = args.expect.as_deref().map(KnownFailures::open).transpose()?.unwrap_or_default();
-    let check = || flags.with_context(|context| Ok(known.judge(conform_with(context, &options, flags.runner())?)));
-    let report = args.junit.around(&format!("conform {}", flags.device_name()), check, ConformWithKnown::junit)?;
+    let check = || flags.with_context(|context| Ok(known.judge(conform(context, &options)?)));
+    let report = args.junit.around(&format!("conform {}", flags.device_name()), check, ConformReport::junit)?;
     out.result(&report, || report.to_string())?;
-    if args.export.is_some() && report.report.verdict == Verdict::Fail {
-        tell_of_export(report.report.exported.as_deref(), flags);
+    if args.export.is_some() && report.verdict == Verdict::Fail {
+        tell_of_export(report.exported.as_deref(), flags);
     }
-    Ok(report.report.verdict.into())
+    Ok(report.verdict.into())
 }
 
 pub(super) fn tell_of_export(folder: Option<&Path>, flags: &DeviceFlags) {
     match folder {
         Some(folder) => tracing::info!(
-            "exported the call; this runs it alone, where a fault that needs an earlier call cannot show:\n  {} --from {}",
+            "exported the call; this runs it alone, where a fault that needs an earlier call cannot show:\n  {} {}",
             flags.command("conform"),
-            shell_word(folder)
+            shell_option("--from", folder)
         ),
         None => tracing::warn!("nothing was exported: no call came back with a wrong result of its own"),
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{ArgAction, Args};
 use opsel_models::{Checkpoint, EngineOptions, Request};
-use opsel_proof::{Verdict, diff_and_export, long_prompt, short_prompts};
+use opsel_proof::{Verdict, diff, long_prompt, short_prompts};
 
 use super::{DeviceFlags, Exit, Failure, Output, embedded};
 
@@ -19,10 +19,10 @@ pub(super) struct DiffArgs {
     /// A prompt as token ids, which needs no tokenizer
     #[arg(long, value_name = "1,2,3", value_delimiter = ',', action = ArgAction::Set, conflicts_with = "prompt")]
     prompt_ids: Vec<u32>,
-    /// How many of the long prompt's 320 tokens to take
+    /// How many of the long prompt's tokens to take; past its 320 it starts again
     #[arg(long, value_name = "N", default_value = "70", conflicts_with_all = ["prompt", "prompt_ids"])]
-    #[arg(value_parser = clap::value_parser!(u16).range(1..=320))]
-    prompt_len: u16,
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    prompt_len: u32,
     /// The tokens to generate
     #[arg(long, value_name = "N", default_value = "12")]
     max_tokens: NonZeroUsize,
@@ -48,8 +48,8 @@ pub(super) fn run(args: &DiffArgs, flags: &DeviceFlags, out: &mut Output) -> Res
     let checkpoint = embedded::or_open(args.model.as_deref())?;
     let (requests, chunk) = args.work(&checkpoint)?;
     let options = flags.engine_options().prefill_chunk(args.prefill_chunk.map_or(chunk, NonZeroUsize::get));
-    let check = |context: &_| Ok(diff_and_export(context, &checkpoint, &requests, &options, args.export.as_deref())?);
-    let report = flags.with_context(check)?;
+    let mut report = flags.with_context(|context| Ok(diff(context, &checkpoint, &requests, &options)?))?;
+    args.export.iter().try_for_each(|folder| report.export(folder))?;
     out.result(&report, || report.to_string())?;
     if args.export.is_some() && report.verdict == Verdict::Fail {
         super::conform::tell_of_export(report.exported.as_deref(), flags);
@@ -66,7 +66,9 @@ impl DiffArgs {
             let requests = self.prompts(checkpoint)?.into_iter().map(|prompt| Request::new(prompt, tokens));
             return Ok((requests.collect(), EngineOptions::DEFAULT_PREFILL_CHUNK));
         }
-        let long: Vec<_> = long_prompt(checkpoint)?.into_iter().take(self.prompt_len.into()).collect();
+        let room = checkpoint.max_positions().saturating_sub(tokens - 1).max(1);
+        let long: Vec<_> =
+            long_prompt(checkpoint)?.into_iter().cycle().take(room.min(self.prompt_len as usize)).collect();
         let chunk = long.len().saturating_sub(4).max(1);
         let short =
             short_prompts(checkpoint)?.into_iter().zip(2..).map(|(prompt, few)| Request::new(prompt, tokens.min(few)));

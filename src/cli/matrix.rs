@@ -1,9 +1,9 @@
 //! `opsel matrix`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
-use opsel_proof::{Matrix, MatrixReport};
+use opsel_proof::{Matrix, MatrixReport, shell_option};
 use serde_json::json;
 
 use super::device_flags::Rope;
@@ -40,7 +40,12 @@ pub(super) fn run(args: &MatrixArgs, flags: &DeviceFlags, out: &mut Output) -> R
     }
     if args.init {
         Matrix::init(&args.root, device, &flags.options_for(device), embedded::FIXTURES[0].name)?;
-        let text = || format!("wrote matrix/lanes.json\nnext: {}\n", flags.command("matrix"));
+        let root = if args.root == Path::new(".") {
+            String::new()
+        } else {
+            format!(" {}", shell_option("--root", &args.root))
+        };
+        let text = || format!("wrote matrix/lanes.json\nnext: {}{root}\n", flags.command("matrix"));
         return out.result(&json!({ "initialised": true }), text).map(|()| Exit::Done);
     }
     let matrix = Matrix::open(&args.root)?.runner(flags.runner());

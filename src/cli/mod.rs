@@ -72,14 +72,14 @@ enum Command {
 
 #[derive(Args)]
 struct TimeoutFlag {
-    /// How long one call may take; 0 runs the check in this process, as a debugger needs [default: 60, or 900 on a simulator, after which a model's call only gets a warning]
+    /// How long one call may take; 0 runs the check in this process, as a debugger needs [default: 60, or 900 on a simulator; a model's calls get at least ten times that]
     #[arg(long = "timeout", value_name = "SECONDS")]
     seconds: Option<u64>,
 }
 
 /// Runs the command line of this process, with every op, device and architecture that is linked in.
 ///
-/// A check runs this executable again, with the same arguments, so that it outlives a device's crash. Whatever `main`
+/// A check or a profile runs this executable again, with the same arguments, so that it outlives a device's crash. Whatever `main`
 /// does before this call happens in that process too.
 pub fn main() -> ExitCode {
     let cli = run::refuse_flag_as_prompt(Cli::command).and_then(|()| Cli::try_parse());
@@ -90,28 +90,27 @@ pub fn main() -> ExitCode {
         matches!(cli.command, Command::Gate(_) | Command::Conform(_) | Command::Diff(_) | Command::Matrix(_));
     out.summarises(is_check);
     #[cfg(unix)]
-    if is_check && cli.timeout() != Some(0) {
-        return ExitCode::from(
-            isolated(&mut cli, &mut out).unwrap_or_else(|failure| failure.report(true, &mut out) as u8),
-        );
+    if cli.timeout().is_some_and(|flag| flag.seconds != Some(0)) {
+        let code = isolated(&mut cli, is_check, &mut out);
+        return ExitCode::from(code.unwrap_or_else(|failure| failure.report(is_check, &mut out) as u8));
     }
     ExitCode::from(execute(&cli, is_check, &mut out))
 }
 
 /// Runs a check as the supervisor of a child, or as that child.
 #[cfg(unix)]
-fn isolated(cli: &mut Cli, out: &mut Output) -> Result<u8, Failure> {
-    let worker = isolation::Worker::attach(cli.timeout());
+fn isolated(cli: &mut Cli, is_check: bool, out: &mut Output) -> Result<u8, Failure> {
+    let worker = isolation::Worker::attach(cli.timeout().and_then(|flag| flag.seconds));
     if let Some(worker) = worker.map_err(|error| Failure::new(opsel_ops::ErrorKind::System, error))? {
         let worker = &*Box::leak(Box::new(worker));
         cli.flags.runner = Some(worker);
-        let code = execute(cli, true, out);
+        let code = execute(cli, is_check, out);
         worker.finish(code);
         return Ok(code);
     }
     Ok(isolation::supervise()?.unwrap_or_else(|| {
         tracing::warn!("this program cannot run itself here, so a crash or a hang will end the whole check");
-        execute(cli, true, out)
+        execute(cli, is_check, out)
     }))
 }
 
@@ -123,12 +122,14 @@ fn execute(cli: &Cli, is_check: bool, out: &mut Output) -> u8 {
 }
 
 impl Cli {
-    fn timeout(&self) -> Option<u64> {
+    /// The flag of a command that runs in a child process.
+    fn timeout(&self) -> Option<&TimeoutFlag> {
         match &self.command {
-            Command::Conform(args) => args.timeout.seconds,
-            Command::Gate(args) => args.timeout.seconds,
-            Command::Diff(args) => args.timeout.seconds,
-            Command::Matrix(args) => args.timeout.seconds,
+            Command::Conform(args) => Some(&args.timeout),
+            Command::Gate(args) => Some(&args.timeout),
+            Command::Diff(args) => Some(&args.timeout),
+            Command::Matrix(args) => Some(&args.timeout),
+            Command::Profile(args) => Some(&args.timeout),
             _ => None,
         }
     }

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+use opsel_models::decode_text;
+
 use super::Failure;
 
 pub(super) const STDIN: &str = "-";
@@ -21,12 +23,8 @@ fn text(path: &Path) -> io::Result<String> {
     if file.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
         return Err(io::Error::other("it is over the limit of 16 MB"));
     }
-    match encoding_rs::UTF_8.decode(&bytes) {
-        (_, encoding, true) => Err(io::Error::other(format!("it is not {} text; save it as UTF-8", encoding.name()))),
-        (text, ..) if text.is_empty() => Err(io::Error::other("it is empty; it needs at least one character")),
-        (text, ..) if text.contains('\0') => {
-            Err(io::Error::other("it has NUL characters, as UTF-16 with no byte-order mark does; save it as UTF-8"))
-        }
-        (text, ..) => Ok(text.replace("\r\n", "\n")),
+    match decode_text(&bytes).map_err(|cause| io::Error::other(format!("it {cause}")))? {
+        text if text.is_empty() => Err(io::Error::other("it is empty; it needs at least one character")),
+        text => Ok(text.replace("\r\n", "\n")),
     }
 }

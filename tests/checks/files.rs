@@ -123,6 +123,14 @@ fn odd_paths_stay_text_in_xml_and_in_printed_commands() {
 }
 
 #[test]
+fn a_printed_command_joins_a_path_with_a_leading_hyphen_to_its_flag() {
+    let folder = TempDir::new().unwrap();
+    let output =
+        Command::new(OPSEL).args(["gate", "--bootstrap", "--goldens=-x"]).current_dir(&folder).output().unwrap();
+    assert!(String::from_utf8(output.stdout).unwrap().contains("pair MODEL --goldens=-x --lane cpu"));
+}
+
+#[test]
 fn goldens_over_the_limit_are_refused_unread_and_utf_16_is_read() {
     let folder = TempDir::new().unwrap();
     let (file, gate) = (folder.path().join("goldens.json"), "gate --goldens {}");

@@ -26,13 +26,13 @@ fn a_listed_failure_is_known_and_never_passed_and_hides_no_other() {
         list.judge(conform(&Context::open(&ContextOptions::new("npu")).unwrap(), &options.op("Add")).unwrap())
     };
     let [clean, known, both] = [&[][..], &[ONE.1], &[ONE.1, OTHER.1]].map(|bugs| run(bugs, ConformOptions::default()));
-    assert_eq!([&clean, &known, &both].map(|it| it.report.verdict), [Verdict::Fail, Verdict::Pass, Verdict::Fail]);
-    assert_eq!((known.report.passed, known.report.failed, both.report.failed), (clean.report.passed - 1, 0, 1));
+    assert_eq!([&clean, &known, &both].map(|it| it.verdict), [Verdict::Fail, Verdict::Pass, Verdict::Fail]);
+    assert_eq!((known.passed, known.failed, both.failed), (clean.passed - 1, 0, 1));
     assert!(known.to_string().contains("known: Add adder 31x33: it wraps"), "{known}");
     assert_eq!(json!(known)["known_failures"][0]["known"], "it wraps");
     write_junit(&repository.path("j.xml"), "suite", known.junit()).unwrap();
     assert!(repository.read("j.xml").contains("<skipped message=\"known failure: it wraps\""));
-    assert_eq!(run(&[ONE.1], ConformOptions::default().case(ONE.0)).report.verdict, Verdict::NotGated);
+    assert_eq!(run(&[ONE.1], ConformOptions::default().case(ONE.0)).verdict, Verdict::NotGated);
 }
 
 #[test]

@@ -40,7 +40,7 @@ fn a_new_bug_in_an_op_that_already_fails_fails_the_check() {
     gives(record(&repository, &[ONE.1]), Verdict::Fail, "op Add is Failed, in case 31x33 on adder");
     assert!(repository.read(EVIDENCE).contains(r#"{ "case": "31x33", "provider": "adder", "status": "failed", "#));
     repository.shows("| Add | ❌ failed (1 failing) |");
-    gives(check(&repository, &[ONE.1]), Verdict::Pass, "1 known failures");
+    gives(check(&repository, &[ONE.1]), Verdict::Fail, "1 problems");
     for bugs in [&[ONE.1, OTHER.1][..], &[OTHER.1]] {
         gives(check(&repository, bugs), Verdict::Fail, "case 1x1 on adder, is Passed in the evidence, and Failed here");
     }
@@ -61,6 +61,54 @@ fn a_lane_with_a_list_fails_on_a_failure_off_it_and_on_a_listed_one_that_passes(
         gives(record(&repository, bugs), Verdict::Fail, text);
         gives(check(&repository, bugs), Verdict::Fail, text);
     }
+}
+
+#[test]
+fn a_stored_failure_that_is_not_listed_fails_the_check_where_the_lane_cannot_run() {
+    let repository = without_models();
+    record(&repository, &[ONE.1]);
+    repository.matrix("--check").exits(1).says("problem: lane `npu`: op Add is Failed, in case 31x33 on adder");
+    repository.write("npu/lib.rs", "other kernels\n");
+    repository.shows("| Add | ⌛ stale (had failed) |");
+    repository.matrix("--check").exits(1).says("op Add is Failed");
+
+    let listed = json!([{ "op": "Add", "case": ONE.0, "provider": "adder", "reason": "it wraps" }]);
+    repository.edit_plan(|plan| plan["lanes"][0]["known_failures"] = listed);
+    repository.matrix("--render").exits(0);
+    repository.matrix("--check").exits(3).says("0 problems, 1 known failures; not checked: lane `npu`");
+}
+
+#[test]
+fn a_misspelt_known_failure_is_refused_whether_or_not_the_lane_can_run() {
+    let repository = without_models();
+    record(&repository, &[]);
+    for (entry, cause) in [
+        (json!({ "op": "Ad", "case": ONE.0, "reason": "x" }), "unknown op `Ad`"),
+        (json!({ "op": "Add", "case": "31x3", "reason": "x" }), "Add has no case `31x3`"),
+        (json!({ "op": "Add", "case": ONE.0, "provider": "ader", "reason": "x" }), "no provider `ader`; it has: adder"),
+    ] {
+        repository.edit_plan(|plan| plan["lanes"][0]["known_failures"] = json!([entry]));
+        repository.matrix("--check").exits(2).says(cause);
+        let refusal = repository.open().check(|device| Some(ContextOptions::new(device))).unwrap_err();
+        assert!(refusal.to_string().contains(cause), "{refusal}");
+    }
+}
+
+#[test]
+fn the_verdict_names_the_hardware_the_lanes_and_the_models_that_were_not_checked() {
+    let repository = Repository::with_lanes(&["npu", "absent"]);
+    record(&repository, &[]);
+    repository.edit(EVIDENCE, |evidence| evidence["runs_on"] = json!("another chip"));
+    repository.edit_plan(|plan| plan["lanes"][0]["record_only"] = json!(["llama"]));
+    let verdict = "PASS: 1 lanes ran here, 0 problems; not checked: lane `npu` on another chip, as it ran on a test chip \
+                   here; llama in lane `npu`; lane `absent`, which has no evidence";
+    // A model that ran again would find this bug.
+    gives(check(&repository, &[IN_THE_MODEL]), Verdict::Pass, verdict);
+
+    repository.edit(EVIDENCE, |evidence| evidence["models"]["llama"]["status"] = json!("failed"));
+    gives(check(&repository, &[]), Verdict::Fail, "model llama is Failed");
+    repository.edit_plan(|plan| plan["lanes"][0]["record_only"] = json!(["lama"]));
+    repository.matrix("--check").exits(2).says("`lama` under `record_only`");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The checking commands, through the `opsel` binary.
 
+mod far;
 mod files;
 mod fusion;
 mod gate;
@@ -9,6 +10,7 @@ mod lanes;
 mod matrix;
 mod model_author;
 mod npu;
+mod processes;
 mod reports;
 mod repository;
 mod rounding;

@@ -71,7 +71,27 @@ fn a_part_of_a_lane_is_no_pass_and_nor_is_one_that_differs_or_now_passes() {
     repository.matrix("--only llama").exits(0);
     repository.edit_plan(|plan| plan["lanes"][0]["known_failures"] = json!([{ "model": "llama", "reason": "drift" }]));
     repository.matrix("--check").exits(1).says("there is no evidence of conform").says("llama no longer fails");
-    repository.matrix("--check --disable Add:*").exits(1).says("model llama is Passed in the evidence, and Declined");
+}
+
+#[test]
+fn a_module_named_target_is_a_source_and_cargos_folder_is_not() {
+    let repository = Repository::with_lanes(&["cpu"]);
+    ["cpu/Cargo.toml", "cpu/src/target/mod.rs"].iter().for_each(|file| repository.write(file, ""));
+    repository.matrix("--only llama").exits(0);
+    repository.write("cpu/target/debug/x", "built");
+    repository.shows(PASSED);
+    repository.write("cpu/src/target/mod.rs", "other kernels");
+    repository.shows(STALE);
+}
+
+#[test]
+fn damaged_evidence_of_any_lane_is_found_before_the_run() {
+    for lane in ["cpu", "npu"] {
+        let repository = Repository::with_lanes(&["cpu", "npu"]);
+        repository.write(&format!("matrix/evidence/{lane}.json"), "<<<<<<< HEAD");
+        let ran = repository.matrix("--only llama").exits(2).says(&format!("{lane}.json")).says("delete it");
+        assert!(!ran.stderr.contains("lane cpu: llama"), "{}", ran.stderr);
+    }
 }
 
 #[test]
@@ -103,7 +123,7 @@ fn version_1_opens_whole_and_shows_as_stale() {
 }
 
 #[test]
-fn a_stale_lane_that_cannot_run_here_does_not_fail_the_check_and_a_name_stays_text() {
+fn a_stale_lane_that_cannot_run_here_fails_the_check_only_by_its_failures_and_a_name_stays_text() {
     let (repository, name) = (Repository::with_lanes(&["npu", "far"]), "<img src=x>\nPASS|*a*");
     let op = |passed: u8, failed: u8, declined: u8, real: u8| {
         json!({
@@ -132,7 +152,11 @@ fn a_stale_lane_that_cannot_run_here_does_not_fail_the_check_and_a_name_stays_te
 
     repository.write("far/lib.rs", "faster kernels\n");
     repository.shows("| D | not run | ⌛ stale (had failed) |");
-    let report = repository.open().check(|device| Some(opsel::ops::ContextOptions::new(device))).unwrap();
+    let check = || repository.open().check(|device| Some(opsel::ops::ContextOptions::new(device))).unwrap();
+    assert_eq!(check().problems, ["lane `far-simulator`: op D is Failed"]);
+    repository.edit("matrix/evidence/far-simulator.json", |evidence| evidence["ops"]["D"]["failed"] = json!(0));
+    repository.matrix("--render").exits(0);
+    let report = check();
     assert!(report.verdict == opsel::proof::Verdict::Pass && report.not_run[0].0 == "far-simulator", "{report}");
 }
 
@@ -145,7 +169,10 @@ fn init_gives_a_plan_that_records_with_nothing_to_copy_and_fills_the_job_summary
     {
         repository.write(file, "");
     }
-    repository.matrix("--init").exits(0);
+    for (link, target) in [("dangling", "nowhere"), ("sys/above", "..")] {
+        std::os::unix::fs::symlink(target, repository.path(link)).unwrap();
+    }
+    repository.matrix("--init").exits(0).says("matrix --device cpu --root ");
     assert_eq!(read_json(repository.path("matrix/lanes.json"))["lanes"][0]["sources"], json!(["src", "sys/src"]));
     repository.matrix("--init").exits(2).says("is there already");
 
@@ -161,5 +188,8 @@ fn a_missing_plan_an_unknown_part_or_a_disabled_provider_is_bad_input() {
     Repository::empty().matrix("").exits(2).says("lanes.json: is missing");
     let repository = Repository::with_lanes(&["cpu"]);
     repository.matrix("--only mistral").exits(2).says("it has: conform, llama");
-    repository.matrix("--only llama --disable Add:*").exits(2).says("none can be disabled");
+    for flags in ["--only llama --disable Add:*", "--check --disable Add:*", "--check --no-fuse", "--check --no-replay"]
+    {
+        repository.matrix(flags).exits(2).says("none can be disabled");
+    }
 }

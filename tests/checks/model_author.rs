@@ -11,7 +11,7 @@ use tempfile::{TempDir, tempdir};
 use super::{opsel, opsel_at, read_json};
 
 /// One folder with a fixture and its goldens.
-fn copy_of(name: &str) -> TempDir {
+pub fn copy_of(name: &str) -> TempDir {
     let folder = tempdir().unwrap();
     for entry in ["fixtures", "goldens"].into_iter().flat_map(|kind| Path::new(kind).join(name).read_dir().unwrap()) {
         let entry = entry.unwrap();
@@ -20,7 +20,7 @@ fn copy_of(name: &str) -> TempDir {
     folder
 }
 
-fn edit(path: &Path, change: impl FnOnce(&mut Value)) {
+pub fn edit(path: &Path, change: impl FnOnce(&mut Value)) {
     let mut value = read_json(path);
     change(&mut value);
     fs::write(path, value.to_string()).unwrap();
@@ -33,9 +33,10 @@ fn every_fixture_agrees_with_transformers_in_each_module() {
         let goldens = Path::new("goldens").join(name.replace('.', "-"));
         let report = opsel_at(&format!("diff fixtures/{name} --goldens {{}} --json"), &goldens).exits(0).json();
         let activations = read_json(goldens.join("activations.json"));
-        let modules = activations["modules"].as_array().unwrap().iter();
+        let prompts = [&activations].into_iter().chain(activations["further"].as_array().into_iter().flatten());
+        let modules = prompts.clone().flat_map(|prompt| prompt["modules"].as_array().unwrap());
         let sides = modules.flat_map(|module| [module.get("input"), module.get("output")]).flatten().count();
-        assert_eq!(report["modules"].as_array().unwrap().len(), sides + 1, "{name:?}");
+        assert_eq!(report["modules"].as_array().unwrap().len(), sides + prompts.count(), "{name:?}");
     }
 }
 
@@ -64,6 +65,30 @@ fn mistakes_smaller_than_the_rounding_of_keys_are_located() {
         edit(&folder.path().join("activations.json"), |it| it["provenance"]["config"][key] = value);
         opsel_at("diff {} --goldens {}", folder.path()).exits(1).says(&format!("FAIL: layer 0, at {place}"));
     }
+}
+
+#[test]
+fn a_mistake_in_one_sampled_row_fails_a_dense_model_in_either_class() {
+    let folder = copy_of("tiny-mistral-no-window");
+    edit(&folder.path().join("config.json"), |config| config["sliding_window"] = json!(280));
+    edit(&folder.path().join("activations.json"), |it| it["provenance"]["config"]["sliding_window"] = json!(280));
+    let ran = opsel_at("diff {} --goldens {}", folder.path()).exits(1);
+    assert!(!ran.says("FAIL: layer 0, at the input of model.layers.0.self_attn.o_proj").stdout.contains("excused"));
+
+    let folder = copy_of("tiny-mistral-4bit");
+    edit(&folder.path().join("activations.json"), |it| {
+        let (sample, zeros) = (it["logits"].as_u64().unwrap() as usize, json!(vec![0; 16]));
+        it["samples"][sample]["values"][2] = zeros;
+    });
+    opsel_at("diff {} --goldens {}", folder.path()).exits(1).says("reduced class").says("FAIL: the logits");
+}
+
+#[test]
+fn a_limit_that_can_catch_nothing_is_no_pass() {
+    let folder = copy_of("tiny-mistral-4bit");
+    edit(&folder.path().join("activations.json"), |it| it["samples"][5]["noise"]["reduced"] = json!(0.3));
+    opsel_at("diff {} --goldens {}", folder.path()).exits(3).says("can catch nothing; `--device reference`");
+    opsel_at("diff {} --goldens {} --device reference", folder.path()).exits(0);
 }
 
 #[test]
@@ -170,8 +195,4 @@ fn the_gate_warns_of_mistakes_that_a_checkpoint_cannot_show() {
     blind
         .says("warning: 1 of the 5 norm weights, such as model.norm.weight, are all ones")
         .says("1 of the 6 biases, such as model.layers.1.self_attn.k_proj.bias, are all zeros");
-
-    let folder = copy_of("tiny-mistral");
-    edit(&folder.path().join("config.json"), |config| config["sliding_window"] = json!(4096));
-    opsel_at("gate {}", folder.path()).exits(0).says("the sliding window of 4096 tokens");
 }

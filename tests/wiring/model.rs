@@ -29,6 +29,8 @@ pub enum Weights {
     Rebuilt,
     /// Rebuilt, with the attention's scale folded into the queries' projection.
     Folded,
+    /// Rebuilt, with the features of each value in reverse, and the MLP in two halves that are summed.
+    Rearranged,
 }
 
 thread_local! {
@@ -62,8 +64,9 @@ struct Layer {
     qkv: [((Site<Matmul>, Weight), Tensor); 3],
     rope: Rotary,
     attention: Attention,
-    /// Attention's output, then the gate, up and down.
-    projections: [(Site<Matmul>, Weight); 4],
+    out: (Site<Matmul>, Weight),
+    /// The gate, up and down of the MLP, or of each of its parts.
+    mlp: Vec<[(Site<Matmul>, Weight); 3]>,
     activation: Site<SiluAndMul>,
     add: Site<Add>,
 }
@@ -91,18 +94,20 @@ impl Layer {
     fn forward(&self, x: &Tensor, cache: &KvCache, step: &Step) -> Result<Tensor> {
         let has = |mistake| self.mistake == Some(mistake);
         let add = |a: &Tensor, b: &Tensor| self.add.call(AddArgs::new(a, b));
-        let [out, gate, up, down] = &self.projections;
 
         let h = norm(&self.norms[0], x)?;
         let biased = |index: usize| add(&project(&self.qkv[index].0, &h)?, &self.qkv[index].1);
         let v = if has(Mistake::NoBias) { project(&self.qkv[2].0, &h)? } else { biased(2)? };
         let (q, k) = (self.rope.forward(&biased(0)?, step)?, self.rope.forward(&biased(1)?, step)?);
-        let x = add(x, &project(out, &self.attention.forward(&q, &k, &v, cache, step)?)?)?;
+        let x = add(x, &project(&self.out, &self.attention.forward(&q, &k, &v, cache, step)?)?)?;
 
         let h = norm(&self.norms[1], &x)?;
-        let (gate, up) = (project(gate, &h)?, project(up, &h)?);
-        let (gate, up) = if has(Mistake::WrongActivation) { (up, gate) } else { (gate, up) };
-        let mlp = project(down, &self.activation.call(SiluAndMulArgs::new(&gate, &up))?)?;
+        let parts = self.mlp.iter().map(|[gate, up, down]| {
+            let (gate, up) = (project(gate, &h)?, project(up, &h)?);
+            let (gate, up) = if has(Mistake::WrongActivation) { (up, gate) } else { (gate, up) };
+            project(down, &self.activation.call(SiluAndMulArgs::new(&gate, &up))?)
+        });
+        let mlp = parts.reduce(|sum, part| add(&sum?, &part?)).unwrap()?;
         if has(Mistake::NoResidual) { Ok(mlp) } else { add(&x, &mlp) }
     }
 }
@@ -127,29 +132,49 @@ fn scaled(weight: &Weight, factor: f32) -> Result<HostTensor> {
     HostTensor::from_f32(weight.shape(), weight.host().floats().iter().map(|value| value * factor).collect())
 }
 
-fn rebuilt(loader: &Loader<'_>, weight: Weight, factor: f32, role: WeightRole) -> Result<Weight> {
-    match WEIGHTS.get() {
-        Weights::Stored => Ok(weight),
-        _ => loader.context().weight(HostWeight::Dense(scaled(&weight, factor)?), role),
-    }
+/// The rows and the columns of `values` with these indices.
+fn picked(values: &HostTensor, [rows, cols]: [&[usize]; 2]) -> Result<HostTensor> {
+    let (all, width) = (&values.floats(), values.shape().cols());
+    let picked = rows.iter().flat_map(|row| cols.iter().map(move |col| all[row * width + col]));
+    HostTensor::from_f32(Shape::new(rows.len(), cols.len()), picked.collect())
 }
 
 fn load_norm(loader: &Loader<'_>, site: &str, module: &str) -> Result<(Site<RmsNorm>, Weight)> {
     let weight = loader.vector(&format!("{module}.weight"), HIDDEN)?;
-    Ok((loader.site(site)?, rebuilt(loader, weight, 1.0, WeightRole::Vector)?))
+    let weight = match WEIGHTS.get() {
+        Weights::Stored => weight,
+        _ => loader.context().weight(HostWeight::Dense(scaled(&weight, 1.0)?), WeightRole::Vector)?,
+    };
+    Ok((loader.site(site)?, weight))
 }
 
 fn load_layer(loader: &Loader<'_>, index: usize) -> Result<Layer> {
     let mistake = PLANTED.get().filter(|(_, layer)| *layer == index).map(|(mistake, _)| mistake);
     let has = |wanted| mistake == Some(wanted);
     let (site, module) = (|name: &str| format!("block{index}/{name}"), |name| format!("model.layers.{index}.{name}"));
-    let matrix = |name, inputs, outputs, factor| -> Result<_> {
-        let weight = loader.matrix(&module(name), Shape::new(outputs, inputs), WeightRole::Matmul)?;
-        Ok((loader.site(site(name))?, rebuilt(loader, weight, factor, WeightRole::Matmul)?))
+    let is_rearranged = WEIGHTS.get() == Weights::Rearranged;
+    let (hidden, inner) = (Vec::from_iter(0..HIDDEN), Vec::from_iter(0..INNER));
+    let values = Vec::from_iter((0..HIDDEN).map(|feature| if is_rearranged { feature ^ (HEAD - 1) } else { feature }));
+    let matrix = |name, [outputs, inputs]: [usize; 2], indices: [&[usize]; 2], factor| -> Result<_> {
+        let stored = loader.matrix(&module(name), Shape::new(outputs, inputs), WeightRole::Matmul)?;
+        let anew = HostWeight::Dense(picked(&scaled(&stored, factor)?, indices)?);
+        let is_stored = WEIGHTS.get() == Weights::Stored;
+        Ok((
+            loader.site(site(name))?,
+            if is_stored { stored } else { loader.context().weight(anew, WeightRole::Matmul)? },
+        ))
     };
-    let biased = |name, outputs, factor| -> Result<_> {
-        let bias = scaled(&loader.vector(&format!("{}.bias", module(name)), outputs)?, factor)?;
-        Ok((matrix(name, HIDDEN, outputs, factor)?, loader.context().upload(&bias)?))
+    let biased = |name, outputs: &[usize], factor| -> Result<_> {
+        let bias = scaled(&loader.vector(&format!("{}.bias", module(name)), outputs.len())?, factor)?;
+        let projection = matrix(name, [outputs.len(), HIDDEN], [outputs, &hidden], factor)?;
+        Ok((projection, loader.context().upload(&picked(&bias, [&[0], outputs])?)?))
+    };
+    let mlp = |part: &[usize]| {
+        Ok([
+            matrix("mlp.gate_proj", [INNER, HIDDEN], [part, &hidden], 1.0)?,
+            matrix("mlp.up_proj", [INNER, HIDDEN], [part, &hidden], 1.0)?,
+            matrix("mlp.down_proj", [HIDDEN, INNER], [&hidden, part], 1.0)?,
+        ])
     };
     let mut norms = ["input_layernorm", "post_attention_layernorm"];
     norms.rotate_left(has(Mistake::SwappedNorms).into());
@@ -161,18 +186,14 @@ fn load_layer(loader: &Loader<'_>, index: usize) -> Result<Layer> {
         mistake,
         norms: [load_norm(loader, &site("a"), &module(norms[0]))?, load_norm(loader, &site("b"), &module(norms[1]))?],
         qkv: [
-            biased("self_attn.q_proj", HIDDEN, folded)?,
-            biased("self_attn.k_proj", HEAD, 1.0)?,
-            biased("self_attn.v_proj", HEAD, 1.0)?,
+            biased("self_attn.q_proj", &hidden, folded)?,
+            biased("self_attn.k_proj", &hidden[..HEAD], 1.0)?,
+            biased("self_attn.v_proj", &values[..HEAD], 1.0)?,
         ],
         rope: loader.rope(&rope)?.site(&site("rope"))?,
         attention: loader.attention(&format!("block{index}"), index)?.with_scale(scale),
-        projections: [
-            matrix("self_attn.o_proj", HIDDEN, HIDDEN, 1.0)?,
-            matrix("mlp.gate_proj", HIDDEN, INNER, 1.0)?,
-            matrix("mlp.up_proj", HIDDEN, INNER, 1.0)?,
-            matrix("mlp.down_proj", INNER, HIDDEN, 1.0)?,
-        ],
+        out: matrix("self_attn.o_proj", [HIDDEN, HIDDEN], [&hidden, &values], 1.0)?,
+        mlp: inner.chunks(if is_rearranged { INNER / 2 } else { INNER }).map(mlp).collect::<Result<_>>()?,
         activation: loader.site(site("activation"))?,
         add: loader.site(site("add"))?,
     })

@@ -1,6 +1,7 @@
 //! The files of a checkpoint, in a folder or in memory.
 
 mod config;
+mod encoding;
 mod mapping;
 
 use std::fs::{self, File};
@@ -10,6 +11,7 @@ use std::path::PathBuf;
 use opsel_ops::{Bytes, Error, Result};
 
 pub use config::Config;
+pub use encoding::decode_text;
 pub(crate) use mapping::Mapping;
 
 /// The most that a JSON file or a safetensors header may hold.
@@ -77,12 +79,7 @@ impl Files {
         };
         let bytes = bytes.map_err(|error| self.unreadable(name, error))?;
         self.refuse_lfs_pointer(name, &bytes)?;
-        match encoding_rs::UTF_8.decode(&bytes) {
-            (text, _, false) => Ok(Some(text.into_owned())),
-            (_, encoding, true) => {
-                Err(Error::input(format!("{}: not {} text; save it as UTF-8", self.label(name), encoding.name())))
-            }
-        }
+        decode_text(&bytes).map(Some).map_err(|cause| Error::input(format!("{}: {cause}", self.label(name))))
     }
 
     /// An optional file that holds a JSON object.

@@ -46,12 +46,12 @@ impl Settings {
             .ok_or_else(|| Error::input("there is no home folder for the Hugging Face cache; set HF_HOME"))?;
 
         let token = |source: &str, secret: String| {
-            let secret = secret.trim_start_matches('\u{feff}').trim().to_owned();
+            let secret = secret.trim().to_owned();
             (!secret.is_empty()).then(|| Token { secret, source: source.to_owned() })
         };
         let saved_token = || {
             let file = path("HF_TOKEN_PATH").or_else(|| Some(home.as_ref()?.join("token")))?;
-            token(&file.to_string_lossy(), fs::read_to_string(&file).ok()?)
+            token(&file.to_string_lossy(), crate::decode_text(&fs::read(&file).ok()?).ok()?)
         };
         let given_token = ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"].into_iter().find_map(|name| token(name, text(name)?));
         Ok(Self {

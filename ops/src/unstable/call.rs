@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::{Archive, ShadowKv};
 use crate::conformance::{self, Deviation};
-use crate::{CallEvent, Cost, Result, Shape, Tensor, TensorSpec};
+use crate::{CallEvent, Cost, HostTensor, Result, Shape, Tensor, TensorSpec};
 
 /// Tells a tensor from every other that is alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,6 +21,9 @@ impl TensorId {
 pub trait InspectCall {
     /// What it read, and the work that it took.
     fn cost(&self) -> Result<Cost>;
+
+    /// The values of the tensors in its cost. These transfers are not counted.
+    fn inputs(&self) -> Result<Vec<HostTensor>>;
 
     /// The identities of the tensors that [`CallEvent::outputs`] gives the values of.
     fn output_ids(&self) -> impl Iterator<Item = TensorId>;
@@ -39,6 +42,10 @@ pub trait InspectCall {
 impl InspectCall for CallEvent<'_> {
     fn cost(&self) -> Result<Cost> {
         self.call.cost(self.context)
+    }
+
+    fn inputs(&self) -> Result<Vec<HostTensor>> {
+        self.cost()?.tensors.iter().map(|tensor| self.context.download_uncounted(tensor)).collect()
     }
 
     fn output_ids(&self) -> impl Iterator<Item = TensorId> {

@@ -6,6 +6,9 @@ use super::Monitor;
 use crate::context::scoped;
 use crate::{Context, ContextOptions, KvBlock, KvCache, Observer, Result, StateCache};
 
+/// What a [`Monitor`] is told while a context opens.
+pub const OPENING: &str = "the opening of the device";
+
 /// The checks' and the engine's own methods of a [`Context`].
 pub trait InspectContext {
     /// A fresh context with this one's monitor, opened with this one's options after `change`.
@@ -35,7 +38,7 @@ pub trait InspectContext {
 
 impl InspectContext for Context {
     fn reopen(&self, change: impl FnOnce(ContextOptions) -> ContextOptions) -> Result<Context> {
-        let fresh = self.waiting(|| Context::open(&change(self.0.options.clone())))?;
+        let fresh = self.doing(Some(format_args!("{OPENING}")), || Context::open(&change(self.0.options.clone())))?;
         self.0.watch.monitor.get().into_iter().for_each(|monitor| fresh.monitor(monitor.clone()));
         Ok(fresh)
     }

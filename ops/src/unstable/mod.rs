@@ -7,7 +7,7 @@ mod context;
 mod rehearsal;
 
 pub use call::{InspectCall, TensorId};
-pub use context::InspectContext;
+pub use context::{InspectContext, OPENING};
 pub use rehearsal::{Answer, PARTS, Rehearsal, Rehearser, Way};
 
 pub use crate::conformance::archive::{Archive, Array, Restorer, Saver, exported_case};

@@ -1,10 +1,11 @@
 //! One provider on one case, in a form that can outlive the process that ran it.
 
-use opsel_ops::{Context, ContextOptions, Error, Result};
+use std::fmt;
 use std::panic::RefUnwindSafe;
 
 use opsel_ops::conformance::{Deviation, Outcome};
 use opsel_ops::unstable::Bias;
+use opsel_ops::{Context, ContextOptions, Error, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -73,9 +74,20 @@ pub trait Runner: Sync + RefUnwindSafe {
         attempt()
     }
 
+    /// Runs `work` as one thing that the device is given, so that noting each of its calls adds nothing to their times.
+    fn as_one(&self, _what: &str, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        work()
+    }
+
     /// The ops that ended a process while they made the inputs of others.
     fn distrusted(&self) -> Vec<String> {
         Vec::new()
+    }
+}
+
+impl fmt::Debug for dyn Runner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Runner")
     }
 }
 

@@ -16,9 +16,10 @@ pub(crate) use self::attempt::outlive;
 pub use self::attempt::{Attempt, Extent, InProcess, Runner};
 pub use self::report::{CaseResult, CaseStatus, ConformReport};
 use crate::bias::Biases;
+use crate::export::WrongCall;
 use crate::file::error_in;
 use crate::verdict::require_own_providers;
-use crate::{Verdict, export, shell_word};
+use crate::{Verdict, export, shell_option, shell_word};
 
 /// A run says where it is this often.
 const QUIET_FOR: Duration = Duration::from_secs(10);
@@ -33,6 +34,7 @@ pub struct ConformOptions {
     export: Option<PathBuf>,
     from: Option<PathBuf>,
     command: Option<String>,
+    runner: Option<&'static dyn Runner>,
 }
 
 impl ConformOptions {
@@ -71,6 +73,11 @@ impl ConformOptions {
         Self { command: Some(command.into()), ..self }
     }
 
+    #[doc(hidden)]
+    pub fn runner(self, runner: &'static dyn Runner) -> Self {
+        Self { runner: Some(runner), ..self }
+    }
+
     fn cases(&self) -> Result<Vec<(&'static OpEntry, Vec<Case>)>> {
         if let Some(folder) = &self.from {
             let (op, call) = export::read(folder)?;
@@ -89,20 +96,15 @@ impl ConformOptions {
         let command = self.command.clone().unwrap_or_else(|| format!("opsel conform --device {}", shell_word(device)));
         let seed = self.seed.map(|seed| format!(" --seed {seed}")).unwrap_or_default();
         match &self.from {
-            Some(folder) => format!("{command} --from {}", shell_word(folder)),
-            None => format!("{command} --op {} --case {}{seed}", shell_word(op), shell_word(case)),
+            Some(folder) => format!("{command} {}", shell_option("--from", folder)),
+            None => format!("{command} {} {}{seed}", shell_option("--op", op), shell_option("--case", case)),
         }
     }
 }
 
 /// Runs the cases on every available provider of the device, not only on the one that the selector would pick.
 pub fn conform(context: &Context, options: &ConformOptions) -> Result<ConformReport> {
-    conform_with(context, options, &InProcess)
-}
-
-#[doc(hidden)]
-pub fn conform_with(context: &Context, options: &ConformOptions, runner: &dyn Runner) -> Result<ConformReport> {
-    let all = options.cases()?;
+    let (all, runner) = (options.cases()?, options.runner.unwrap_or(&InProcess));
     require_own_providers(context)?;
     let (mut report, statuses) = (ConformReport::empty(context), context.providers());
     let is_slow = report.info.platform == Platform::Simulator;
@@ -139,8 +141,8 @@ pub fn conform_with(context: &Context, options: &ConformOptions, runner: &dyn Ru
                     attempt.has_broken_the_device =
                         attempt.status == Some(CaseStatus::Failed) && !still_answers(context);
                     if let Some((folder, call)) = options.export.as_ref().zip(finding.call) {
-                        let reason = attempt.reason.as_deref().unwrap_or_default();
-                        export::write(folder, context, [op, provider, case.id(), reason], &call)?;
+                        let (place, reason) = (case.id().to_owned(), attempt.reason.clone().unwrap_or_default());
+                        WrongCall { op, device: report.device, provider, place, reason, call }.write(folder)?;
                         attempt.is_exported = true;
                     }
                     Ok(attempt)

@@ -8,7 +8,8 @@ use opsel_ops::conformance::Deviation;
 use opsel_ops::{Context, DeviceInfo};
 use serde::{Deserialize, Serialize};
 
-use crate::{Biased, JunitCase, Verdict};
+use crate::quote::one_line;
+use crate::{Biased, JunitCase, KnownCase, Verdict};
 
 const UNREACHED: &str = "it skipped every case, so nothing checked it";
 
@@ -51,7 +52,7 @@ pub struct CaseResult {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ConformReport {
-    /// A pass needs a case that passed, and none that failed.
+    /// A pass needs a case that passed, none that failed, and none that is listed as failing and does not.
     pub verdict: Verdict,
     /// The device's name.
     pub device: &'static str,
@@ -76,8 +77,12 @@ pub struct ConformReport {
     pub biased: Vec<Biased>,
     /// The folder that holds the first failing call.
     pub exported: Option<PathBuf>,
-    /// Every result.
+    /// Every result but the known failures.
     pub results: Vec<CaseResult>,
+    /// The failures that [`KnownFailures::judge`](crate::KnownFailures::judge) has set apart.
+    pub known_failures: Vec<KnownCase>,
+    /// The cases on its list that ran and did not fail.
+    pub no_longer_failing: Vec<KnownCase>,
 }
 
 impl ConformReport {
@@ -96,6 +101,8 @@ impl ConformReport {
             biased: Vec::new(),
             exported: None,
             results: Vec::new(),
+            known_failures: Vec::new(),
+            no_longer_failing: Vec::new(),
         }
     }
 
@@ -110,7 +117,7 @@ impl ConformReport {
         self.results.push(result);
     }
 
-    /// A JUnit case for each result. Declines and cases left out are skips.
+    /// A JUnit case for each result. Declines, known failures and cases left out are skips.
     pub fn junit(&self) -> Vec<JunitCase> {
         let result = |result: &CaseResult| {
             let (class, reason) =
@@ -131,6 +138,16 @@ impl ConformReport {
                 .iter()
                 .map(|(op, provider)| JunitCase::skipped(&format!("{op}.{provider}"), "all", UNREACHED)),
         );
+        for it in &self.known_failures {
+            cases.push(JunitCase::skipped(&it.class(), &it.result.case, &format!("known failure: {}", it.known)));
+        }
+        for it in &self.no_longer_failing {
+            cases.push(JunitCase::checked(
+                &it.class(),
+                &format!("{} (listed)", it.result.case),
+                Some(&it.take_it_off()),
+            ));
+        }
         if self.verdict == Verdict::NotGated {
             cases.push(JunitCase::not_run("conform", "no case ran"));
         }
@@ -177,11 +194,22 @@ impl fmt::Display for ConformReport {
         if !self.without_provider.is_empty() {
             writeln!(f, "no available provider: {}", self.without_provider.join(", "))?;
         }
+        for KnownCase { result: CaseResult { op, provider, case, reason, .. }, known } in &self.known_failures {
+            let reason = reason.as_deref().unwrap_or_default();
+            writeln!(f, "known: {op} {provider} {case}: {}\n  {reason}", one_line(known))?;
+        }
+        for listed @ KnownCase { result: CaseResult { op, provider, case, .. }, .. } in &self.no_longer_failing {
+            writeln!(f, "failed: {op} {provider} {case} {}", listed.take_it_off())?;
+        }
         let Self { passed, failed, declined, .. } = self;
         write!(f, "{}: {passed} passed, {failed} failed, {declined} declined", self.verdict.banner())?;
-        if self.declined_at_real_shapes > 0 {
-            write!(f, ", {} of them at a real model's shape", self.declined_at_real_shapes)?;
-        }
-        writeln!(f, "{}", if self.results.is_empty() { "; no case matches an available provider" } else { "" })
+        let others = [
+            (self.declined_at_real_shapes, "of them at a real model's shape"),
+            (self.known_failures.len(), "known to fail"),
+            (self.no_longer_failing.len(), "listed but not failing"),
+        ];
+        others.iter().filter(|(count, _)| *count > 0).try_for_each(|(count, what)| write!(f, ", {count} {what}"))?;
+        let is_empty = self.results.is_empty() && self.known_failures.is_empty();
+        writeln!(f, "{}", if is_empty { "; no case matches an available provider" } else { "" })
     }
 }

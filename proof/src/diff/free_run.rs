@@ -39,7 +39,8 @@ impl fmt::Display for FreeRun {
 }
 
 /// Waits before each call but those marked.
-struct Waits {
+#[derive(Default)]
+pub(super) struct Waits {
     is_unwaited: Vec<bool>,
     next: Cell<usize>,
 }

@@ -4,9 +4,9 @@ mod checker;
 mod free_run;
 mod layers;
 mod report;
+mod set_up;
 mod work;
 
-use std::path::Path;
 use std::rc::Rc;
 
 use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
@@ -21,8 +21,9 @@ pub use self::layers::LayerError;
 use self::layers::Residuals;
 pub use self::report::{CheckedCall, DiffReport};
 use self::work::{Order, Work};
+use crate::export::WrongCall;
 use crate::verdict::require_own_providers;
-use crate::{Verdict, export, prompts};
+use crate::{Verdict, prompts};
 
 /// The gate's long prompt for this checkpoint, which has up to 320 tokens.
 pub fn long_prompt(checkpoint: &Checkpoint) -> Result<Vec<u32>> {
@@ -43,23 +44,13 @@ pub fn short_prompts(checkpoint: &Checkpoint) -> Result<Vec<Vec<u32>>> {
 /// upload or a bad write shows too. It takes the context's observer hook.
 ///
 /// When every call is right, it runs the same tokens on the reference device, to see how error adds up, and on the
-/// device again with nothing waiting between calls.
+/// device again with nothing waiting between calls. The last of those runs is on a fresh context, for which `context` is
+/// closed if its device can be open only once.
 pub fn diff(
     context: &Context,
     checkpoint: &Checkpoint,
     requests: &[Request],
     options: &EngineOptions,
-) -> Result<DiffReport> {
-    diff_and_export(context, checkpoint, requests, options, None)
-}
-
-#[doc(hidden)]
-pub fn diff_and_export(
-    context: &Context,
-    checkpoint: &Checkpoint,
-    requests: &[Request],
-    options: &EngineOptions,
-    folder: Option<&Path>,
 ) -> Result<DiffReport> {
     require_own_providers(context)?;
     context.observe(Vec::new())?;
@@ -85,13 +76,12 @@ pub fn diff_and_export(
         drift: None,
         free_run: None,
         exported: None,
+        wrong_call: None,
     };
     if let (Some(CheckedCall { op, provider, site, deviation, .. }), Some(call)) = (&report.first_wrong, found.archive)
     {
-        if let Some(folder) = folder {
-            export::write(folder, context, [op, provider, site, &deviation.to_string()], &call)?;
-            report.exported = Some(folder.to_owned());
-        }
+        let (device, place, reason) = (report.device, site.clone(), deviation.to_string());
+        report.wrong_call = Some(WrongCall { op, device, provider, place, reason, call: call.clone() });
         let alone = run_case(
             &exported_case(registry::op(op)?, site, call),
             op,
@@ -118,7 +108,12 @@ pub fn diff_and_export(
     report.drift = layers::drift(&report.layers, &waited);
     let runner =
         FreeRunner::new(context, &mut engine, (&work, checkpoint.vocab_size()), &expected, &found.sequence, &waited);
-    let (free_run, first_wrong) = runner.check()?;
+    let (mut free_run, first_wrong) = runner.check()?;
+    drop(engine);
+    if free_run.problem.is_none() {
+        let load = |context: &Context| Engine::load(context, checkpoint, options, requests);
+        free_run = set_up::check(context, load, (&work, &expected), free_run)?;
+    }
     let verdict = Verdict::of(report.calls, usize::from(free_run.problem.is_some()));
     Ok(DiffReport { verdict, first_wrong, free_run: Some(free_run), ..report })
 }

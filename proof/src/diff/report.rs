@@ -1,13 +1,14 @@
 //! What `diff` found.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use opsel_ops::conformance::Deviation;
-use opsel_ops::{DeviceInfo, HOST_PROVIDER};
+use opsel_ops::{DeviceInfo, HOST_PROVIDER, Result};
 use serde::Serialize;
 
 use super::{FreeRun, LayerError};
+use crate::export::WrongCall;
 use crate::{Biased, Verdict};
 
 /// One call, and its worst element.
@@ -60,6 +61,19 @@ pub struct DiffReport {
     pub free_run: Option<FreeRun>,
     /// The folder that holds the wrong call.
     pub exported: Option<PathBuf>,
+    #[serde(skip)]
+    pub(super) wrong_call: Option<WrongCall>,
+}
+
+impl DiffReport {
+    /// Writes the first call beyond tolerance to `folder`, if there is one, for `conform` to run alone.
+    pub fn export(&mut self, folder: &Path) -> Result<()> {
+        if let Some(call) = &self.wrong_call {
+            call.write(folder)?;
+            self.exported = Some(folder.to_owned());
+        }
+        Ok(())
+    }
 }
 
 impl fmt::Display for CheckedCall {

@@ -1,65 +1,81 @@
-//! Runs failing prompts again in other ways, to say where to look.
+//! Runs a failing phase again in other ways, to say where to look.
 
 use std::fmt;
 
 use opsel_models::{Checkpoint, Engine, EngineOptions};
-use opsel_ops::unstable::InspectContext;
 use opsel_ops::{Context, ContextOptions, REFERENCE_DEVICE, Result};
 use serde::Serialize;
 
 use super::goldens::GoldenPrompt;
+use super::near_ties::reconsider;
 use super::phase::{Phase, forced};
+use crate::fresh::on_fresh;
 
-/// Whether prompts that failed pass when they are run another way. A way that would tell nothing new is `None`.
+/// Whether a phase that failed passes when it is run another way. A way that would tell nothing new is `None`.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Diagnosis {
     /// With a wait after each call, under `--trace`.
     pub observed_passes: Option<bool>,
-    /// With no step replayed.
+    /// On a fresh context, with nothing changed. If that passes, a pass with some change would prove nothing.
+    pub control_passes: Option<bool>,
+    /// On a fresh context, with no step replayed.
     pub eager_passes: Option<bool>,
-    /// With each fused op run as its parts.
+    /// On a fresh context, with each fused op run as its parts.
     pub unfused_passes: Option<bool>,
-    /// On the `reference` device. If they fail there too, the model is miswired.
+    /// On the `reference` device. If it fails there too, the model is miswired.
     pub reference_passes: Option<bool>,
 }
 
-/// Prompts that failed in a phase.
+/// A phase that failed.
 pub(super) struct Failure<'a> {
     pub(super) checkpoint: &'a Checkpoint,
     pub(super) options: &'a EngineOptions,
     pub(super) phase: Phase,
-    /// The shortest is first, unless they are a batch.
-    pub(super) prompts: Vec<GoldenPrompt>,
+    /// All of the gate's, since an earlier one may have set the scene.
+    pub(super) prompts: &'a [GoldenPrompt],
+    pub(super) shortest_failing: &'a GoldenPrompt,
 }
 
 impl Failure<'_> {
-    /// `engine` goes before another loads, since the device may have no room for two.
-    pub(super) fn diagnose(&self, context: &Context, mut engine: Engine, has_oracle: bool) -> Result<Diagnosis> {
+    /// No engine may be left on `context`, since the device may have no room for two.
+    pub(super) fn diagnose(&self, context: &Context, has_oracle: bool) -> Result<Diagnosis> {
         let (mut found, stats) = (Diagnosis::default(), context.stats());
-        if stats.replayed_steps > 0 {
-            found.eager_passes = Some(context.without_replay(|| self.passes(context, &mut engine, &self.prompts))?);
+        let (replayed, fused) = (stats.replayed_steps > 0, stats.ops.iter().any(|row| row.fused > 0));
+        let passes = |change: fn(ContextOptions) -> _| on_fresh(context, change, |it| self.passes(it, self.prompts));
+        if replayed || fused {
+            tracing::info!("running what failed again, as it was and with less of the device's own work");
+            found.control_passes = Some(passes(|options| options)?);
         }
-        drop(engine);
-        if stats.ops.iter().any(|row| row.fused > 0) {
-            found.unfused_passes = Some(context.without_fusion(|| self.passes_on(context, &self.prompts))?);
+        if found.control_passes == Some(false) {
+            found.eager_passes = replayed.then(|| passes(|options| options.replay(false))).transpose()?;
+            // Fusion changes what is recorded, so it can hide a fault of replay.
+            let is_open = fused && found.eager_passes != Some(true);
+            found.unfused_passes = is_open.then(|| passes(|options| options.fuse(false))).transpose()?;
         }
         let is_explained = [found.eager_passes, found.unfused_passes].contains(&Some(true));
         if has_oracle && !is_explained {
             tracing::info!("running what failed on the reference device");
             let reference = Context::open(&ContextOptions::new(REFERENCE_DEVICE))?;
-            let prompts = if matches!(self.phase, Phase::Batched) { &self.prompts[..] } else { &self.prompts[..1] };
-            found.reference_passes = Some(self.passes_on(&reference, prompts)?);
+            let is_alone = matches!(self.phase, Phase::OneAtATime);
+            let prompts = if is_alone { std::slice::from_ref(self.shortest_failing) } else { self.prompts };
+            found.reference_passes = Some(self.passes(&reference, prompts)?);
         }
         Ok(found)
     }
 
-    fn passes_on(&self, context: &Context, prompts: &[GoldenPrompt]) -> Result<bool> {
-        self.passes(context, &mut Engine::load(context, self.checkpoint, self.options, &forced(prompts))?, prompts)
-    }
-
-    fn passes(&self, context: &Context, engine: &mut Engine, prompts: &[GoldenPrompt]) -> Result<bool> {
-        Ok(self.phase.run(engine, prompts)?.iter().all(|result| result.failure(context.precision()).is_none()))
+    fn passes(&self, context: &Context, prompts: &[GoldenPrompt]) -> Result<bool> {
+        let mut engine = Engine::load(context, self.checkpoint, self.options, &forced(prompts))?;
+        // One prompt that fails alone settles it.
+        for part in prompts.chunks(if matches!(self.phase, Phase::OneAtATime) { 1 } else { prompts.len() }) {
+            let mut results = self.phase.run(&mut engine, part)?;
+            let model = (context, self.checkpoint, self.options);
+            reconsider(model, part, &mut results, || self.phase.run(&mut engine, part))?;
+            if results.iter().any(|result| result.failure(context.precision()).is_some()) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }
 
@@ -67,6 +83,11 @@ impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ways = [
             (self.observed_passes, "traced calls pass, since a trace waits after each", "traced calls fail too"),
+            (
+                self.control_passes,
+                "an unchanged run on a fresh context passes: the fault depends on timing, or on earlier work",
+                "an unchanged run on a fresh context fails too",
+            ),
             (
                 self.eager_passes,
                 "eager steps pass: a recording reads a stale input, or serves a step outside its bucket",

@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
+use opsel_models::{Checkpoint, Engine, EngineOptions, Request, Token, decode_text};
 use opsel_ops::{Context, ContextOptions, Error, Precision, REFERENCE_DEVICE, Result};
 use serde::Deserialize;
 
 use super::pair;
-use super::score::{COMPARED, NEAR_TIE_NATS, logprob_limit};
+use super::score::{COMPARED, NEAR_TIE_NATS, logprob_limit, logprob_of};
 use crate::file::{parse_versioned, read_versioned};
 use crate::prompts::{self, PROMPTS, STEPS};
 
@@ -18,7 +18,7 @@ const TOP: usize = 20;
 /// Some faults show only at positions this far out.
 pub(super) const LONG: usize = 300;
 
-/// The oracle's greedy tokens and best log-probs for 16 prompts, and the checkpoint that they came from.
+/// The oracle's greedy tokens and best log-probs for 16 prompts or a few more, and the checkpoint that they came from.
 #[derive(Clone, Debug)]
 pub struct Goldens {
     stored: Stored,
@@ -30,6 +30,9 @@ pub struct Goldens {
 struct Stored {
     provenance: Provenance,
     prompts: Vec<GoldenPrompt>,
+    /// Each reaches past a length at which the model changes.
+    #[serde(default)]
+    far_prompts: Vec<GoldenPrompt>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -69,8 +72,8 @@ impl Goldens {
 
     /// Parses the text of a goldens file.
     pub fn from_json(json: &str) -> Result<Self> {
-        let stored =
-            parse_versioned(json, VERSION).map_err(|cause| Error::input(format!("{}: {cause}", Self::FILE)))?;
+        let stored = decode_text(json.as_bytes()).and_then(|json| parse_versioned(&json, VERSION));
+        let stored = stored.map_err(|cause| Error::input(format!("{}: {cause}", Self::FILE)))?;
         Ok(Self { stored, label: Self::FILE.to_owned(), folder: None })
     }
 
@@ -94,14 +97,14 @@ impl Goldens {
         (&self.stored.provenance.oracle, &self.stored.provenance.oracle_version)
     }
 
-    /// The prompts, once it is sure that they are whole and that they came from `checkpoint`.
-    pub(super) fn prompts_for(&self, checkpoint: &Checkpoint) -> Result<&[GoldenPrompt]> {
+    /// The prompts, the far ones last, once it is sure that they are whole and that they came from `checkpoint`.
+    pub(super) fn prompts_for(&self, checkpoint: &Checkpoint) -> Result<Vec<GoldenPrompt>> {
         self.check(checkpoint).map_err(|cause| Error::input(format!("{}: {cause}", self.label)))?;
-        Ok(&self.stored.prompts)
+        Ok([&self.stored.prompts[..], &self.stored.far_prompts].concat())
     }
 
     fn check(&self, checkpoint: &Checkpoint) -> Result<(), String> {
-        let Stored { provenance, prompts } = &self.stored;
+        let Stored { provenance, prompts, far_prompts } = &self.stored;
         if provenance.dtype != "float32" {
             return Err(format!("the oracle ran in {}, expected float32", provenance.dtype));
         }
@@ -119,7 +122,7 @@ impl Goldens {
         let check = |(index, prompt): (usize, &GoldenPrompt)| {
             prompt.check(checkpoint.vocab_size()).map_err(|problem| format!("prompt {} {problem}", index + 1))
         };
-        prompts.iter().enumerate().try_for_each(check)?;
+        prompts.iter().chain(far_prompts).enumerate().try_for_each(check)?;
         let distinct: HashSet<_> = prompts.iter().map(|prompt| &prompt.prompt_ids).collect();
         let (longest, needed) =
             (distinct.iter().map(|ids| ids.len()).max().unwrap_or(0), prompts::room(checkpoint).min(LONG));
@@ -152,6 +155,17 @@ impl GoldenPrompt {
             Some(id) => Err(format!("has the token id {id}, past the vocabulary of {vocabulary}")),
             None => Ok(()),
         }
+    }
+
+    /// The same steps with the log-probs of another run. The tokens that are compared stay first, and that run's best
+    /// follow them.
+    pub(super) fn retold_by(&self, steps: &[Token]) -> Self {
+        let retold = |(token, ids): (&Token, &Vec<u32>)| -> (Vec<_>, Vec<_>) {
+            let compared = ids.iter().take(COMPARED).map(|&id| (id, logprob_of(token, id)));
+            compared.chain(token.top_logprobs(TOP)).unzip()
+        };
+        let (top_ids, top_logprobs) = steps.iter().zip(&self.top_ids).map(retold).unzip();
+        Self { top_ids, top_logprobs, ..self.clone() }
     }
 
     /// Goldens from the `reference` device. They share the model's wiring, so they check only providers.

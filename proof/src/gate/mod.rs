@@ -2,6 +2,7 @@
 
 mod diagnosis;
 mod goldens;
+mod near_ties;
 mod pair;
 mod phase;
 mod report;
@@ -17,6 +18,7 @@ pub use self::diagnosis::Diagnosis;
 use self::diagnosis::Failure;
 use self::goldens::GoldenPrompt;
 pub use self::goldens::Goldens;
+use self::near_ties::reconsider;
 use self::pair::Pair;
 pub use self::pair::PairResult;
 pub use self::phase::BatchedPhase;
@@ -25,16 +27,17 @@ pub use self::report::{Bootstrap, GateReport};
 pub use self::score::{Agreement, PromptResult};
 pub(crate) use self::score::{COMPARED, logprob_limit, nats};
 use crate::file::error_in;
-use crate::prompts::{self, BATCH, STEPS};
+use crate::prompts::{self, BATCH, PROMPTS, STEPS};
 use crate::verdict::{require_own_providers, require_real_numbers};
-use crate::{BackendProof, Verdict, lane_name};
+use crate::{BackendProof, Verdict, blind_spots, lane_name};
 
-/// Runs 16 prompts, one at a time on one pool of blocks, for 16 tokens each, and then as one ragged batch. At each step
+/// Runs the prompts, one at a time on one pool of blocks, for 16 tokens each, and then as one ragged batch. At each step
 /// it notes the device's own choice and log-probs, and then feeds the oracle's token, so that every position can be
 /// compared. Observers see the first phase, which then runs again without them.
 ///
 /// Without `goldens` the oracle is the `reference` device, which checks the providers but not the model's wiring.
-/// Nothing else may have run on `context`, since the proof reads all of its stats.
+/// Nothing else may have run on `context`, since the proof reads all of its stats. A failure is run again on fresh
+/// contexts, for which `context` is closed if its device can be open only once.
 pub fn gate(
     context: &Context,
     checkpoint: &Checkpoint,
@@ -45,7 +48,7 @@ pub fn gate(
     let (prompts, (oracle, oracle_version)) = match goldens {
         Some(goldens) => {
             require_real_numbers(context)?;
-            (goldens.prompts_for(checkpoint)?.to_vec(), goldens.oracle())
+            (goldens.prompts_for(checkpoint)?, goldens.oracle())
         }
         None => {
             require_own_providers(context)?;
@@ -54,21 +57,27 @@ pub fn gate(
             (GoldenPrompt::from_reference(checkpoint, options)?, (REFERENCE_DEVICE, env!("CARGO_PKG_VERSION")))
         }
     };
-    let warnings = crate::blind_spots::warn(checkpoint, prompts.iter().map(|golden| golden.prompt_ids.len()));
+    let warnings = blind_spots::warn(checkpoint);
+    let unreached = blind_spots::unreached(checkpoint, prompts.iter().map(|golden| golden.prompt_ids.len()));
     let pair = goldens.and_then(Goldens::folder).map(|folder| Pair::open(folder, &lane)).transpose()?.flatten();
 
     let options = &options.clone().max_batch(BATCH);
     let mut engine = Engine::load(context, checkpoint, options, &forced(&prompts))?;
     let mut results = Phase::OneAtATime.run(&mut engine, &prompts)?;
-    let (stats, precision) = (context.stats(), context.precision());
+    let (stats, precision, info) = (context.stats(), context.precision(), context.info());
     let prove = |engine: &Engine| BackendProof::new(engine.op_counts(), engine.usage(), &context.stats());
     let mut proof = prove(&engine);
+    let settle = |phase: Phase, engine: &mut Engine, results: &mut [PromptResult]| {
+        reconsider((context, checkpoint, options), &prompts, results, || phase.run(engine, &prompts))
+    };
+    settle(Phase::OneAtATime, &mut engine, &mut results)?;
 
     // What an observer waits for cannot go wrong in the ways that it does in a plain run.
     let observed_passes = context.is_observed().then(|| count_passes(&results, precision) == results.len());
     let (pair, batched, diagnosis) = context.observing(Vec::new(), || {
         if observed_passes == Some(true) {
             results = Phase::OneAtATime.run(&mut engine, &prompts)?;
+            settle(Phase::OneAtATime, &mut engine, &mut results)?;
         }
         let greedy = greedy(prompts.iter().map(|golden| golden.prompt_ids.clone()));
         let pair = pair.map(|pair| free_run(&mut engine, &greedy).map(|tokens| pair.compare(&tokens))).transpose()?;
@@ -76,20 +85,22 @@ pub fn gate(
         if proof.holds && !prove(&engine).holds {
             proof = prove(&engine);
         }
-        let together = Phase::Batched.run(&mut engine, &prompts)?;
+        let mut together = Phase::Batched.run(&mut engine, &prompts)?;
+        settle(Phase::Batched, &mut engine, &mut together)?;
         let batched =
             BatchedPhase { passed: count_passes(&together, precision), results: together, proof: prove(&engine) };
+        drop(engine);
 
-        let failing = prompts.iter().zip(&results).filter(|(_, result)| result.failure(precision).is_some());
-        let mut failing: Vec<_> = failing.map(|(golden, _)| golden.clone()).collect();
-        failing.sort_by_key(|golden| golden.prompt_ids.len());
-        let (phase, prompts) = match (failing.is_empty(), batched.passed == prompts.len()) {
-            (true, true) => return Ok((pair, batched, None)),
-            (true, false) => (Phase::Batched, prompts.clone()),
-            (false, _) => (Phase::OneAtATime, failing),
+        let shortest_failing = |(phase, results): (Phase, &[PromptResult])| {
+            let failing = prompts.iter().zip(results).filter(|(_, result)| result.failure(precision).is_some());
+            Some((phase, failing.min_by_key(|(golden, _)| golden.prompt_ids.len())?.0))
         };
-        let failure = Failure { checkpoint, options, phase, prompts };
-        let diagnosis = failure.diagnose(context, engine, oracle != REFERENCE_DEVICE)?;
+        let phases = [(Phase::OneAtATime, &results[..]), (Phase::Batched, &batched.results)];
+        let Some((phase, shortest_failing)) = phases.into_iter().find_map(shortest_failing) else {
+            return Ok((pair, batched, None));
+        };
+        let failure = Failure { checkpoint, options, phase, prompts: &prompts, shortest_failing };
+        let diagnosis = failure.diagnose(context, oracle != REFERENCE_DEVICE)?;
         let observed_passes = observed_passes.filter(|_| matches!(phase, Phase::OneAtATime));
         Result::<_>::Ok((pair, batched, Some(Diagnosis { observed_passes, ..diagnosis })))
     })?;
@@ -102,7 +113,7 @@ pub fn gate(
         verdict: if holds { Verdict::Pass } else { Verdict::Fail },
         architecture: checkpoint.architecture(),
         device: context.device_name(),
-        info: context.info(),
+        info,
         oracle: oracle.to_owned(),
         oracle_version: oracle_version.to_owned(),
         prompts: results.len(),
@@ -120,6 +131,7 @@ pub fn gate(
         proof,
         stats,
         warnings,
+        unreached,
         batched,
         diagnosis,
     })
@@ -140,7 +152,7 @@ pub fn bootstrap(
 ) -> Result<Bootstrap> {
     require_real_numbers(context)?;
     let requests = match goldens {
-        Some(goldens) => greedy(goldens.prompts_for(checkpoint)?.iter().map(|golden| golden.prompt_ids.clone())),
+        Some(goldens) => greedy(goldens.prompts_for(checkpoint)?.into_iter().map(|golden| golden.prompt_ids)),
         None if checkpoint.tokenizer()?.is_some() => greedy(prompts::for_checkpoint(checkpoint)?),
         None => {
             return Err(Error::input(
@@ -157,8 +169,9 @@ pub fn bootstrap(
     Ok(Bootstrap { verdict: Verdict::NotGated, lane, file, proof, stats })
 }
 
+/// A golden pair has the 16 prompts that all goldens have, and no far ones.
 fn greedy(prompts: impl IntoIterator<Item = Vec<u32>>) -> Vec<Request> {
-    prompts.into_iter().map(|prompt| Request::new(prompt, STEPS)).collect()
+    prompts.into_iter().take(PROMPTS).map(|prompt| Request::new(prompt, STEPS)).collect()
 }
 
 fn free_run(engine: &mut Engine, requests: &[Request]) -> Result<Vec<Vec<u32>>> {

@@ -10,7 +10,9 @@ use super::goldens::LONG;
 use super::phase::CHUNK;
 use super::score::{COMPARED, logprob_limit, nats};
 use super::{BatchedPhase, Diagnosis, PairResult, PromptResult};
-use crate::prompts::{BATCH, LONG_PROMPT, STEPS};
+use crate::blind_spots::not_reached;
+use crate::prompts::{BATCH, STEPS};
+use crate::quote::shell_option;
 use crate::{BackendProof, JunitCase, Verdict};
 
 /// The result of [`gate`](crate::gate()). Its `Display` is the report that `opsel gate` prints.
@@ -56,10 +58,12 @@ pub struct GateReport {
     pub pair: Option<PairResult>,
     /// Whether the device did the work.
     pub proof: BackendProof,
-    /// The counts of the 16 prompts, run once and one at a time.
+    /// The counts of the prompts, run once and one at a time.
     pub stats: Stats,
     /// The mistakes that this checkpoint cannot show, each of which was also logged.
     pub warnings: Vec<String>,
+    /// The lengths at which the model changes that no prompt passes, such as `its window of 4096 tokens`.
+    pub unreached: Vec<String>,
     /// The second phase. The fields above describe the first.
     pub batched: BatchedPhase,
     /// Where to look, when a prompt failed in either.
@@ -98,7 +102,7 @@ impl GateReport {
         let results = if is_batch { &self.batched.results } else { &self.results };
         let failing = results.iter().filter(|result| result.failure(self.precision).is_some());
         let worst = failing.max_by(|a, b| a.logprob_error(self.precision).total_cmp(&b.logprob_error(self.precision)));
-        let len = worst.map_or(1, |result| result.prompt_tokens.min(LONG_PROMPT));
+        let len = worst.map_or(1, |result| result.prompt_tokens);
         let work = match (diagnosis.reference_passes, is_batch) {
             (Some(false), false) => return "; `diff --goldens` names the first wrong module".to_owned(),
             (Some(false), true) => return "; the model mishandles batches or chunks, which no `diff` shows".to_owned(),
@@ -141,6 +145,13 @@ impl fmt::Display for GateReport {
                 writeln!(f, "  prompt {n} ({} tokens): {failure}", result.prompt_tokens)?;
             }
         }
+        for (result, n) in numbered().filter(|(result, _)| result.expert_near_ties > 0) {
+            let ties = result.expert_near_ties;
+            writeln!(f, "  prompt {n}: held to the reference device, which followed {ties} near-ties between experts")?;
+        }
+        if !self.unreached.is_empty() {
+            writeln!(f, "goldens from `scripts/oracle.py goldens` reach past each length at which the model changes")?;
+        }
         let longest = self.results.iter().map(|result| result.prompt_tokens).max().unwrap_or(0);
         if longest < LONG {
             writeln!(f, "the longest prompt has only {longest} tokens, so a fault at far positions cannot show")?;
@@ -167,7 +178,8 @@ impl fmt::Display for GateReport {
         let (proof, banner) = (if self.proof.holds { "holds" } else { "does not hold" }, self.verdict.banner());
         let pair =
             if self.pair.as_ref().is_some_and(|pair| !pair.holds) { ", the golden pair does not hold" } else { "" };
-        writeln!(f, "{banner}: {passed} of {prompts} prompts, the backend proof {proof}{pair}{batch}{hint}")
+        let beyond = not_reached(&self.unreached);
+        writeln!(f, "{banner}: {passed} of {prompts} prompts, the backend proof {proof}{pair}{batch}{beyond}{hint}")
     }
 }
 
@@ -189,10 +201,10 @@ pub struct Bootstrap {
 
 impl fmt::Display for Bootstrap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let folder = crate::shell_word(self.file.parent().unwrap_or(&self.file));
+        let goldens = shell_option("--goldens", self.file.parent().unwrap_or(&self.file));
         writeln!(f, "BOOTSTRAP: nothing was checked")?;
         writeln!(f, "wrote the device's free-running tokens to {}", self.file.display())?;
         self.proof.problems.iter().try_for_each(|problem| writeln!(f, "  problem: {problem}"))?;
-        writeln!(f, "next: scripts/oracle.py pair MODEL --goldens {folder} --lane {}", crate::shell_word(&self.lane))
+        writeln!(f, "next: scripts/oracle.py pair MODEL {goldens} {}", shell_option("--lane", &self.lane))
     }
 }

@@ -44,6 +44,12 @@ pub struct PromptResult {
     pub mean_logprob_error_nats: f32,
     /// The first step at which `GreedyArgmax` passed over a larger one of the device's own logits.
     pub wrong_argmax_step: Option<usize>,
+    /// The near-ties between experts that the device settled otherwise than the oracle. Where this is not 0, the
+    /// figures above are against the `reference` device with the same experts. It is counted only if the prompt needs it.
+    pub expert_near_ties: usize,
+    /// The device's log-probs of the compared tokens, step by step.
+    #[serde(skip)]
+    logprobs: Vec<Vec<f32>>,
 }
 
 /// The limit on a prompt's log-prob error, and which error it limits.
@@ -53,33 +59,46 @@ pub(crate) fn logprob_limit(precision: Precision) -> (f32, &'static str) {
 
 impl PromptResult {
     pub(super) fn new(golden: &GoldenPrompt, steps: &[Token]) -> Self {
+        let compared =
+            |(token, ids): (_, &Vec<u32>)| ids.iter().take(COMPARED).map(|&id| logprob_of(token, id)).collect();
+        let logprobs = steps.iter().zip(&golden.top_ids).map(compared).collect();
+        let wrong_argmax_step = steps.iter().position(passes_over_its_best).map(|index| index + 1);
+        Self { wrong_argmax_step, ..Self::score(golden, steps.iter().map(|token| token.argmax).collect(), logprobs) }
+    }
+
+    /// The same run against `golden`, which took the device's side in so many near-ties between experts.
+    pub(super) fn against(&self, golden: &GoldenPrompt, expert_near_ties: usize) -> Self {
+        let scored = Self::score(golden, self.token_ids.clone(), self.logprobs.clone());
+        Self { wrong_argmax_step: self.wrong_argmax_step, expert_near_ties, ..scored }
+    }
+
+    fn score(golden: &GoldenPrompt, token_ids: Vec<u32>, logprobs: Vec<Vec<f32>>) -> Self {
         let (mut agreement, mut worst, mut errors) = (Agreement::Strict, None::<(f32, usize)>, Vec::new());
-        for (index, ((token, ids), logprobs)) in steps.iter().zip(&golden.top_ids).zip(&golden.top_logprobs).enumerate()
-        {
-            let ours =
-                |id: u32| token.logprobs.as_ref().and_then(|row| row.get(id as usize).copied()).unwrap_or(f32::NAN);
+        let steps = token_ids.iter().zip(&logprobs).zip(golden.top_ids.iter().zip(&golden.top_logprobs));
+        for (((&choice, ours), (ids, theirs)), step) in steps.zip(1..) {
             // `min` also turns a NaN into the largest error.
-            errors.extend(
-                ids.iter().zip(logprobs).take(COMPARED).map(|(&id, theirs)| (ours(id) - theirs).abs().min(f32::MAX)),
-            );
-            if token.argmax != ids[0] {
-                let rank = ids.iter().position(|&id| id == token.argmax);
-                let gap = logprobs[0] - logprobs[rank.unwrap_or(ids.len() - 1)];
+            errors.extend(ours.iter().zip(theirs).map(|(ours, theirs)| (ours - theirs).abs().min(f32::MAX)));
+            let best = (0..ids.len()).fold(0, |best, rank| if theirs[rank] > theirs[best] { rank } else { best });
+            if choice != ids[best] {
+                let rank = ids.iter().position(|&id| id == choice);
+                let gap = theirs[best] - theirs[rank.unwrap_or(ids.len() - 1)];
                 let is_near = rank.is_some() && gap <= NEAR_TIE_NATS;
                 agreement = agreement.max(if is_near { Agreement::NearTie } else { Agreement::Divergent });
-                worst = worst.filter(|&(earlier, _)| earlier >= gap).or(Some((gap, index + 1)));
+                worst = worst.filter(|&(earlier, _)| earlier >= gap).or(Some((gap, step)));
             }
         }
         let mean = errors.iter().map(|&error| f64::from(error)).sum::<f64>() / errors.len() as f64;
         Self {
             prompt_tokens: golden.prompt_ids.len(),
-            agreement: if steps.len() == golden.token_ids.len() { agreement } else { Agreement::Divergent },
-            token_ids: steps.iter().map(|token| token.argmax).collect(),
+            agreement: if token_ids.len() == golden.token_ids.len() { agreement } else { Agreement::Divergent },
+            token_ids,
             max_gap_nats: worst.map_or(0.0, |(gap, _)| gap),
             max_gap_step: worst.map(|(_, step)| step),
             max_logprob_error_nats: errors.iter().copied().fold(0.0, f32::max),
             mean_logprob_error_nats: (mean as f32).min(f32::MAX),
-            wrong_argmax_step: steps.iter().position(passes_over_its_best).map(|index| index + 1),
+            wrong_argmax_step: None,
+            expert_near_ties: 0,
+            logprobs,
         }
     }
 
@@ -100,6 +119,10 @@ impl PromptResult {
         ];
         reasons.into_iter().flatten().reduce(|first, second| format!("{first}; {second}"))
     }
+}
+
+pub(super) fn logprob_of(token: &Token, id: u32) -> f32 {
+    token.logprobs.as_ref().and_then(|row| row.get(id as usize).copied()).unwrap_or(f32::NAN)
 }
 
 /// A near-tie excuses rounding in the logits, and not an argmax that misreads them.

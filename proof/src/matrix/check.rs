@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use opsel_ops::{Context, ContextOptions, ErrorKind, Result, registry};
+use opsel_ops::{Context, ContextOptions, DeviceInfo, ErrorKind, Result, registry};
 
 use super::evidence::Evidence;
 use super::findings::{Findings, differences};
-use super::plan::CONFORM;
+use super::plan::{CONFORM, Lane};
+use super::record::require_everything_on;
 use super::table::Column;
 use super::{Matrix, MatrixReport, PAGE, markdown};
 use crate::Verdict;
@@ -14,37 +15,43 @@ use crate::file::read_text;
 use crate::verdict::require_own_providers;
 
 impl Matrix {
-    /// Checks that the page follows from the evidence, and that each lane that can run here has whole and current
-    /// evidence, still gives the same, and fails just where its list of known failures says.
+    /// Checks that the page follows from the evidence, that all evidence fails just where its lane's list of known
+    /// failures says, and that each lane that can run here has whole and current evidence and still gives the same.
     ///
     /// `options` says how to open a device, or `None` to leave its lanes out. Each lane adds its own device options; any
     /// that are given choose the lanes that have just those. Nothing is written.
     pub fn check(&self, options: impl Fn(&str) -> Option<ContextOptions>) -> Result<MatrixReport> {
-        let (table, (ran, not_run, known, problems)) = (self.table()?, Default::default());
-        let mut report = MatrixReport { verdict: Verdict::NotGated, ran, not_run, known, problems };
+        self.plan
+            .lanes
+            .iter()
+            .filter_map(|lane| options(&lane.device))
+            .try_for_each(|it| require_everything_on(&it))?;
+        let (table, mut report) = (self.table()?, MatrixReport::empty());
         if read_text(&self.root.join(PAGE)).unwrap_or_default().replace("\r\n", "\n") != markdown::render(&table) {
             report.problems.push(format!("{PAGE} differs from what the evidence gives: run `matrix --render`"));
         }
         let mut all_have_evidence = true;
         for (index, column @ Column { lane, evidence, .. }) in table.columns.iter().enumerate() {
             let (name, command) = (&lane.name, lane.command());
-            match (self.reopen(column, options(&lane.device))?, evidence) {
-                (Err(_), None) => {}
-                (Err(reason), Some(_)) => report.not_run.push((name.clone(), reason)),
+            evidence.iter().for_each(|stored| report.add(lane, Findings::of(lane, stored)));
+            let reason = match (self.reopen(column, options(&lane.device))?, evidence) {
+                (Err(reason), _) => reason,
                 (Ok(_), None) => {
                     all_have_evidence = false;
-                    report.not_run.push((name.clone(), format!("it could run, but has no evidence: run `{command}`")));
+                    format!("it could run, but has no evidence: run `{command}`")
                 }
                 (Ok((options, blank)), Some(stored)) => {
                     let cells = table.ops.iter().chain(&table.models).map(|row| &row.cells[index]);
-                    for why in BTreeSet::from_iter(cells.filter_map(|cell| cell.stale)) {
-                        report
-                            .problems
-                            .push(format!("lane `{name}` is stale, as {why}, and can run here: run `{command}`"));
-                    }
-                    self.rerun(column, stored, &options, &blank, &mut report)?;
+                    let stale = BTreeSet::from_iter(cells.filter_map(|cell| cell.stale)).into_iter();
+                    let told = |why| format!("lane `{name}` is stale, as {why}, and can run here: run `{command}`");
+                    report.problems.extend(stale.map(told));
+                    self.rerun(lane, stored, &options, &blank, &mut report)?;
+                    continue;
                 }
-            }
+            };
+            let remark = if evidence.is_none() { ", which has no evidence" } else { "" };
+            report.not_checked.push(format!("lane `{name}`{remark}"));
+            report.not_run.push((name.clone(), reason));
         }
         report.verdict = Verdict::of(if all_have_evidence { report.ran.len() } else { 0 }, report.problems.len());
         Ok(report)
@@ -52,13 +59,12 @@ impl Matrix {
 
     fn rerun(
         &self,
-        Column { lane, .. }: &Column<'_>,
+        lane: &Lane,
         stored: &Evidence,
         options: &ContextOptions,
         blank: &Evidence,
         report: &mut MatrixReport,
     ) -> Result<()> {
-        self.check_known_cases(lane)?;
         // A fresh checkout is newer than a binary that was built from the same files elsewhere.
         if let Err(error) = self.require_current_binary(lane) {
             tracing::warn!("{error}");
@@ -66,23 +72,27 @@ impl Matrix {
         let is_stored =
             |part: &&str| if *part == CONFORM { !stored.ops.is_empty() } else { stored.models.contains_key(*part) };
         let (parts, missing): (Vec<_>, Vec<_>) = self.plan.parts_of(lane).into_iter().partition(is_stored);
-        let mut fresh = blank.clone();
-        for part in parts {
+        let (mut fresh, mut compared) = (blank.clone(), stored.clone());
+        compared.models.retain(|model, _| !lane.record_only.contains(model));
+        for part in parts.into_iter().filter(|part| lane.record_only.iter().all(|model| model != part)) {
             fresh.fill_from(self.run_part(options, part, blank)?);
         }
-        let (Findings { known, unexpected, .. }, mut problems) =
-            (Findings::of(lane, &fresh), differences(stored, &fresh));
-        if lane.known_failures.is_some() {
-            problems.extend(unexpected);
-        } else {
-            report.known.extend(unexpected.iter().map(|failure| format!("lane `{}`: {failure}", lane.name)));
-        }
+        let mut findings = Findings::of(lane, &fresh);
+        findings.unexpected.splice(..0, differences(&compared, &fresh));
         if !missing.is_empty() {
-            problems.push(format!("there is no evidence of {}: run `{}`", missing.join(", "), lane.command()));
+            let (missing, command) = (missing.join(", "), lane.command());
+            findings.unexpected.push(format!("there is no evidence of {missing}: run `{command}`"));
         }
-        report.known.extend(known.iter().map(|line| format!("lane `{}`: {line}", lane.name)));
-        report.problems.extend(problems.iter().map(|line| format!("lane `{}`: {line}", lane.name)));
-        report.ran.push(lane.name.clone());
+        report.add(lane, findings);
+        let name = &lane.name;
+        if stored.info != blank.info {
+            let [there, here] = [stored, blank].map(|it| described(&it.info));
+            report.not_checked.push(format!("lane `{name}` on {there}, as it ran on {here} here"));
+        }
+        if !lane.record_only.is_empty() {
+            report.not_checked.push(format!("{} in lane `{name}`", lane.record_only.join(", ")));
+        }
+        report.ran.push(name.clone());
         Ok(())
     }
 
@@ -112,4 +122,19 @@ impl Matrix {
         };
         context.close().map(|()| opened)
     }
+}
+
+impl MatrixReport {
+    /// Stored evidence and a new run mostly find the same, which is said once.
+    fn add(&mut self, lane: &Lane, Findings { known, unexpected, .. }: Findings) {
+        for (said, found) in [(&mut self.known, known), (&mut self.problems, unexpected)] {
+            let lines = found.iter().map(|line| format!("lane `{}`: {line}", lane.name));
+            let new: Vec<_> = lines.filter(|line| !said.contains(line)).collect();
+            said.extend(new);
+        }
+    }
+}
+
+fn described(info: &DeviceInfo) -> String {
+    info.sdk.iter().fold(info.runs_on.clone(), |hardware, sdk| format!("{hardware} with {sdk}"))
 }

@@ -1,31 +1,49 @@
 //! Hashes of files that are the same in every checkout. The build script shares this file.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
 
 use sha2::{Digest, Sha256};
+use walkdir::{DirEntry, WalkDir};
 
 /// A file larger than this holds weights, and its size and this much of it stand for it.
 const HEAD_BYTES: u64 = 16 << 20;
 
-/// The sorted names, from `root`, of the files at or under `name`, without hidden files and `target` folders.
+/// The sorted names, from `root`, of the files at or under `name`.
+///
+/// It leaves out hidden files, cargo's `target` folders, links that lead nowhere, and links back to a folder above.
 pub(super) fn list(root: &Path, name: &str) -> io::Result<Vec<String>> {
-    let path = root.join(name);
-    match fs::metadata(&path).map_err(naming(&path))? {
-        found if found.is_file() => return Ok(vec![name.to_owned()]),
-        found if !found.is_dir() => return Ok(Vec::new()),
-        _ => {}
-    }
-    let mut files = Vec::new();
-    for entry in fs::read_dir(&path).map_err(naming(&path))? {
-        let child = entry.map_err(naming(&path))?.file_name().to_string_lossy().into_owned();
-        if !child.starts_with('.') && child != "target" {
-            files.extend(list(root, &format!("{}/{child}", name.trim_end_matches('/')))?);
+    let (path, mut files) = (root.join(name), Vec::new());
+    fs::metadata(&path).map_err(naming(&path))?;
+    for entry in WalkDir::new(&path).follow_links(true).into_iter().filter_entry(|it| it.depth() == 0 || is_source(it))
+    {
+        match entry {
+            Ok(entry) if entry.file_type().is_file() => {
+                let parts = entry.path().strip_prefix(&path).map_err(io::Error::other)?.iter();
+                let join = |name: String, part: &OsStr| format!("{}/{}", name.trim_end_matches('/'), part.display());
+                files.push(parts.fold(name.to_owned(), join));
+            }
+            Err(error) if error.loop_ancestor().is_none() && !error.path().is_some_and(leads_nowhere) => {
+                return Err(io::Error::other(error));
+            }
+            _ => {}
         }
     }
     files.sort();
     Ok(files)
+}
+
+/// A module may be named `target` too, but it lies beside no manifest and has no tag of a cache.
+fn is_source(entry: &DirEntry) -> bool {
+    let (name, path) = (entry.file_name().as_encoded_bytes(), entry.path());
+    let is_cargos = || path.with_file_name("Cargo.toml").exists() || path.join("CACHEDIR.TAG").exists();
+    !(name.starts_with(b".") || (name == b"target" && is_cargos()))
+}
+
+fn leads_nowhere(path: &Path) -> bool {
+    path.is_symlink() && !path.exists()
 }
 
 /// A hash of the names and contents of `files`. Carriage returns in text are left out.

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use opsel_ops::{Context, DeviceInfo, Precision, Result, registry};
+use opsel_ops::{Context, DeviceInfo, Error, Precision, Result, registry};
 use serde::{Deserialize, Serialize};
 
 use super::inputs::case_ids_sha256;
@@ -147,7 +147,8 @@ impl Evidence {
     }
 
     pub(super) fn read(path: &Path) -> Result<Option<Self>> {
-        path.exists().then(|| read_versioned(path, VERSION)).transpose()
+        let unreadable = |error| Error::input(format!("{error}; restore it, or delete it and record the lane again"));
+        path.exists().then(|| read_versioned(path, VERSION).map_err(unreadable)).transpose()
     }
 
     pub(super) fn write(&self, path: &Path) -> Result<()> {

@@ -2,8 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use opsel_ops::registry;
+
 use super::evidence::{Case, Evidence, ModelResult, OpResult, Status};
 use super::plan::Lane;
+use crate::known::check_case;
 
 /// A lane's results, held to its list.
 #[derive(Default)]
@@ -27,12 +30,14 @@ impl Findings {
                     None => found.unexpected.push(format!("op {op} is Failed, in case {case} on {provider}")),
                 }
             }
+            // Evidence of version 1 counts failures without naming their cases.
+            found.unexpected.extend((result.failed > result.failing().count()).then(|| format!("op {op} is Failed")));
             let results: Vec<_> = result
                 .cases
                 .iter()
                 .map(|it| ([op, &it.case, &it.provider].map(String::as_str), it.status == Status::Failed))
                 .collect();
-            for (index, _) in lane.known_failures.iter().flat_map(|known| known.not_failing(&results)) {
+            for (index, _) in lane.known_failures.not_failing(&results) {
                 found.unexpected.push(no_longer_fails(&format!("op {op}, case {}", result.cases[index].case)));
             }
         }
@@ -47,6 +52,28 @@ impl Findings {
         }
         found
     }
+}
+
+/// Refuses a known failure whose op, case or provider neither this program nor the lane's `evidence` has. Where the
+/// program lacks the device and there is no evidence, nothing can tell.
+pub(super) fn check_names(lane: &Lane, evidence: Option<&Evidence>) -> Result<(), String> {
+    let has_device = registry::devices().iter().any(|device| device.name() == lane.device);
+    let evidence = evidence.filter(|evidence| !evidence.ops.is_empty());
+    for (op, case, provider) in lane.known_failures.cases().filter(|_| has_device || evidence.is_some()) {
+        let stored = evidence.and_then(|evidence| evidence.ops.get(op));
+        let mut ids = stored.iter().flat_map(|it| it.cases.iter().map(|case| &case.case).chain(&it.cases_not_run));
+        // A program that has the device has its cases as they are now.
+        if has_device || !ids.any(|id| id == case) {
+            check_case(op, case)?;
+        }
+        let linked = registry::providers(&lane.device).into_iter().filter(|it| it.op() == op).map(|it| it.name());
+        let recorded = stored.iter().flat_map(|it| it.providers.iter().chain(&it.unreached));
+        let known: BTreeSet<&str> = recorded.map(String::as_str).chain(linked.map(|name| name as &str)).collect();
+        if let Some(provider) = provider.filter(|provider| !known.contains(provider)) {
+            return Err(format!("{op} has no provider `{provider}`; it has: {}", Vec::from_iter(known).join(", ")));
+        }
+    }
+    Ok(())
 }
 
 fn no_longer_fails(what: &str) -> String {

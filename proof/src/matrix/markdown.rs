@@ -25,9 +25,7 @@ pub(super) fn render(Table { columns, ops, models }: &Table<'_>) -> String {
     };
     let known: Vec<Vec<_>> = columns
         .iter()
-        .flat_map(|Column { lane, .. }| {
-            lane.known_failures.iter().flat_map(|it| it.entries()).map(move |it| (lane, it))
-        })
+        .flat_map(|Column { lane, .. }| lane.known_failures.entries().map(move |it| (lane, it)))
         .map(|(lane, (what, reason))| [lane.name.as_str(), &what, reason].map(escape).to_vec())
         .collect();
     let mut sections = vec![

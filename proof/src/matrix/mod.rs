@@ -44,8 +44,10 @@ pub struct MatrixReport {
     pub verdict: Verdict,
     /// The lanes that ran here.
     pub ran: Vec<String>,
-    /// The lanes that have evidence or could run here, but did not run, each with the reason.
+    /// For a check, the lanes that did not run here, each with the reason.
     pub not_run: Vec<(String, String)>,
+    /// For a check, all that it took on trust or left out: lanes, models, and evidence from other hardware.
+    pub not_checked: Vec<String>,
     /// The failures that were expected, which are neither passes nor problems.
     pub known: Vec<String>,
     /// For a recording, what failed or was declined. For a check, what differs.
@@ -99,6 +101,13 @@ impl Matrix {
     }
 }
 
+impl MatrixReport {
+    fn empty() -> Self {
+        let (ran, not_run, not_checked, known, problems) = Default::default();
+        Self { verdict: Verdict::NotGated, ran, not_run, not_checked, known, problems }
+    }
+}
+
 impl fmt::Display for MatrixReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.ran.iter().try_for_each(|lane| writeln!(f, "ran here: {lane}"))?;
@@ -106,6 +115,12 @@ impl fmt::Display for MatrixReport {
         self.known.iter().try_for_each(|failure| writeln!(f, "known: {}", one_line(failure)))?;
         self.problems.iter().try_for_each(|problem| writeln!(f, "problem: {}", one_line(problem)))?;
         write!(f, "{}: {} lanes ran here, {} problems", self.verdict.banner(), self.ran.len(), self.problems.len())?;
-        if self.known.is_empty() { writeln!(f) } else { writeln!(f, ", {} known failures", self.known.len()) }
+        if !self.known.is_empty() {
+            write!(f, ", {} known failures", self.known.len())?;
+        }
+        if !self.not_checked.is_empty() {
+            write!(f, "; not checked: {}", one_line(&self.not_checked.join("; ")))?;
+        }
+        writeln!(f)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use opsel_ops::{Platform, Result};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use crate::file::{error_in, read_versioned};
 use crate::lane::lane_name_on;
@@ -57,8 +57,15 @@ pub(super) struct Lane {
     pub(super) sources: Vec<String>,
     /// The models that it gates, or all of them.
     models: Option<Vec<String>>,
-    /// Without a list, a check holds the lane to its evidence alone.
-    pub(super) known_failures: Option<KnownFailures>,
+    /// Those of its models that take too long for a check to run again.
+    #[serde(default)]
+    pub(super) record_only: Vec<String>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub(super) known_failures: KnownFailures,
+}
+
+fn or_empty<'de, D: Deserializer<'de>>(list: D) -> Result<KnownFailures, D::Error> {
+    Option::deserialize(list).map(Option::unwrap_or_default)
 }
 
 impl Plan {
@@ -107,9 +114,12 @@ impl Plan {
         if let Some(model) = lane.models.iter().flatten().find(|name| !is_listed(name)) {
             return Err(format!("names the model `{model}`, which `models` does not list"));
         }
-        let Some(known) = &lane.known_failures else { return Ok(()) };
-        known.check_form().map_err(|cause| format!("has a bad list: {cause}"))?;
-        match known.models().find(|name| self.models_of(lane).all(|model| model.name != *name)) {
+        let is_not_gated = |name: &&str| self.models_of(lane).all(|model| model.name != *name);
+        if let Some(name) = lane.record_only.iter().map(String::as_str).find(is_not_gated) {
+            return Err(format!("has the model `{name}` under `record_only`, and does not gate it"));
+        }
+        lane.known_failures.check_form().map_err(|cause| format!("has a bad list: {cause}"))?;
+        match lane.known_failures.models().find(is_not_gated) {
             Some(name) => Err(format!("has a known failure of the model `{name}`, which it does not gate")),
             None => Ok(()),
         }
@@ -145,10 +155,10 @@ impl Lane {
     }
 
     pub(super) fn known_case(&self, op: &str, case: &str, provider: &str) -> Option<&str> {
-        self.known_failures.as_ref()?.reason_for_case(op, case, provider)
+        self.known_failures.reason_for_case(op, case, provider)
     }
 
     pub(super) fn known_model(&self, model: &str) -> Option<&str> {
-        self.known_failures.as_ref()?.reason_for_model(model)
+        self.known_failures.reason_for_model(model)
     }
 }

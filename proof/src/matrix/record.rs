@@ -15,7 +15,13 @@ use crate::conform::outlive;
 use crate::file::error_in;
 use crate::quote::one_line;
 use crate::verdict::require_own_providers;
-use crate::{ConformOptions, Verdict, conform_with, gate, lane_name};
+use crate::{ConformOptions, Verdict, conform, gate, lane_name};
+
+pub(super) fn require_everything_on(options: &ContextOptions) -> Result<()> {
+    let refusal = "evidence is about every provider, so none can be disabled while it is recorded or checked, and nor \
+                   can fusion or replay";
+    if options.disables_any() { Err(Error::input(refusal)) } else { Ok(()) }
+}
 
 impl Matrix {
     /// Runs the lane that `options` opens here, and writes its evidence and the page.
@@ -24,12 +30,8 @@ impl Matrix {
     /// each part, and keeps other results from the same sources on the same platform, those of a run beside this one
     /// included. It is an error for a file of the lane's sources to be newer than this program.
     pub fn record(&self, options: &ContextOptions, only: &[String]) -> Result<MatrixReport> {
+        require_everything_on(options)?;
         let (lane, blank) = self.identify(options)?;
-        if options.disables_any() {
-            return Err(Error::input(
-                "evidence is about every provider, so none can be disabled while it is recorded, and nor can fusion or replay",
-            ));
-        }
         let all = self.plan.parts_of(lane);
         if let Some(unknown) = only.iter().find(|part| !all.contains(&part.as_str())) {
             return Err(Error::input(format!(
@@ -39,7 +41,8 @@ impl Matrix {
             )));
         }
         self.require_current_binary(lane)?;
-        self.check_known_cases(lane)?;
+        // The page needs every lane's evidence, so a file that is damaged must show before the run and not after it.
+        self.table()?;
         let mut evidence = blank.clone();
         for part in all.into_iter().filter(|part| only.is_empty() || only.iter().any(|name| name == part)) {
             let result = self.run_part(options, part, &blank)?;
@@ -49,7 +52,7 @@ impl Matrix {
         let Findings { passed, known, unexpected, declined } = Findings::of(lane, &evidence);
         let problems = [unexpected, declined].concat();
         let verdict = Verdict::of(passed, problems.len());
-        Ok(MatrixReport { verdict, ran: vec![lane.name.clone()], not_run: Vec::new(), known, problems })
+        Ok(MatrixReport { verdict, ran: vec![lane.name.clone()], known, problems, ..MatrixReport::empty() })
     }
 
     /// The lane that `options` opens here, and evidence for it that has no results yet.
@@ -64,11 +67,6 @@ impl Matrix {
         };
         let blank = Evidence::new(lane, &context, self.sources_sha256(lane)?);
         context.close().map(|()| (lane, blank))
-    }
-
-    pub(super) fn check_known_cases(&self, lane: &Lane) -> Result<()> {
-        let checked = lane.known_failures.iter().try_for_each(|known| known.check_cases());
-        checked.map_err(|cause| error_in(&self.root.join(plan::FILE), format!("lane `{}`: {cause}", lane.name)))
     }
 
     fn save(&self, lane: &Lane, mut evidence: Evidence) -> Result<()> {
@@ -93,7 +91,7 @@ impl Matrix {
             let result = ModelResult { inputs_sha256, checkpoint_sha256, ..self.gate_model(&context, model)? };
             evidence.models.insert(part.to_owned(), result);
         } else {
-            let report = conform_with(&context, &ConformOptions::default(), self.runner)?;
+            let report = conform(&context, &ConformOptions::default().runner(self.runner))?;
             tracing::info!("{report}");
             (evidence.ops, evidence.ops_sha256) = (OpResult::by_op(&report), Some(OPS_SHA256.to_owned()));
         }

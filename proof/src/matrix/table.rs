@@ -7,8 +7,9 @@ use serde::Serialize;
 
 use super::Matrix;
 use super::evidence::{ENDINGS, Evidence, GateFigures, ModelResult, OpResult, Status};
+use super::findings::check_names;
 use super::inputs::{OPS_SHA256, case_ids_sha256};
-use super::plan::{Lane, Model};
+use super::plan::{self, Lane, Model};
 use crate::file::error_in;
 
 pub(super) const OPS_TITLE: &str = "Ops: conformance of every available provider";
@@ -151,9 +152,10 @@ impl Matrix {
 
     fn column<'a>(&self, lane: &'a Lane) -> Result<Column<'a>> {
         let path = self.evidence_path(lane);
-        let Some(mut evidence) = Evidence::read(&path)? else {
-            return Ok(Column { lane, evidence: None, stale: None });
-        };
+        let evidence = Evidence::read(&path)?;
+        let misspelt = |cause| error_in(&self.root.join(plan::FILE), format!("lane `{}`: {cause}", lane.name));
+        check_names(lane, evidence.as_ref()).map_err(misspelt)?;
+        let Some(mut evidence) = evidence else { return Ok(Column { lane, evidence: None, stale: None }) };
         if (&evidence.lane, &evidence.device) != (&lane.name, &lane.device) {
             return Err(error_in(
                 &path,

@@ -45,11 +45,21 @@ pub struct Activations {
     #[serde(skip)]
     path: PathBuf,
     pub(super) provenance: Provenance,
+    #[serde(flatten)]
+    first: Traced,
+    /// Prompts on the other side of a length at which the model changes.
+    #[serde(default)]
+    further: Vec<Traced>,
+}
+
+/// The samples of one prompt.
+#[derive(Clone, Debug, Deserialize)]
+pub(super) struct Traced {
     pub(super) prompt_ids: Vec<u32>,
     /// The tokens that were sampled.
     pub(super) rows: Vec<usize>,
     /// The columns that were sampled, by the width of the activation.
-    columns: BTreeMap<usize, Vec<usize>>,
+    columns: BTreeMap<String, Vec<usize>>,
     /// In the order that they finish, so a layer comes after its parts.
     pub(super) modules: Vec<Module>,
     pub(super) logits: usize,
@@ -98,14 +108,13 @@ pub(super) struct Sample<'a> {
     pub(super) scales: &'a [f32],
     /// Each row's values, as shares of its scale.
     pub(super) values: Vec<Vec<f32>>,
-    pub(super) rounding: Rounding,
     pub(super) limit: f32,
 }
 
 impl Module {
-    /// A layer owns no tensor, and its input is the output of the one before.
-    pub(super) fn is_layer(&self) -> bool {
-        self.layer.is_some_and(|layer| self.name.ends_with(&format!(".{layer}"))) && self.tensors.is_empty()
+    /// Whether `other` lies inside it.
+    pub(super) fn holds(&self, other: &Self) -> bool {
+        other.name.strip_prefix(&self.name).is_some_and(|rest| rest.starts_with('.'))
     }
 }
 
@@ -126,20 +135,12 @@ impl Activations {
             )));
         }
         let stored: Self = read_versioned(&path, VERSION)?;
-        stored.check_whole().map_err(|problem| error_in(&path, problem))?;
+        stored.prompts().try_for_each(Traced::check_whole).map_err(|problem| error_in(&path, problem))?;
         Ok(Self { path, ..stored })
     }
 
-    pub(super) fn sample(&self, index: usize, rounding: Rounding) -> Sample<'_> {
-        let Stored { width, noise, scales, values } = &self.samples[index];
-        // The floors cover what the oracle's noise leaves out: the stored unit, and the order of a device's sums.
-        let limit = match rounding {
-            Rounding::F32 => UNIT + NOISES * F32_NOISE * noise.full,
-            Rounding::Keys => 2.0 * UNIT + NOISES * noise.full,
-            Rounding::Activations => 0.01 + NOISES * noise.reduced,
-        };
-        let values = values.iter().map(|row| row.iter().map(|&units| units as f32 * UNIT).collect()).collect();
-        Sample { width: *width, columns: &self.columns[width], scales, values, rounding, limit }
+    pub(super) fn prompts(&self) -> impl Iterator<Item = &Traced> {
+        [&self.first].into_iter().chain(&self.further)
     }
 
     /// Refuses activations of another checkpoint.
@@ -154,6 +155,20 @@ impl Activations {
         };
         Err(error_in(&self.path, format!("was made from another checkpoint ({model}): {difference}")))
     }
+}
+
+impl Traced {
+    pub(super) fn sample(&self, index: usize, rounding: Rounding) -> Sample<'_> {
+        let Stored { width, noise, scales, values } = &self.samples[index];
+        // The floors cover what the oracle's noise leaves out: the stored unit, and the order of a device's sums.
+        let limit = match rounding {
+            Rounding::F32 => UNIT + NOISES * F32_NOISE * noise.full,
+            Rounding::Keys => 2.0 * UNIT + NOISES * noise.full,
+            Rounding::Activations => 0.01 + NOISES * noise.reduced,
+        };
+        let values = values.iter().map(|row| row.iter().map(|&units| units as f32 * UNIT).collect()).collect();
+        Sample { width: *width, columns: &self.columns[&width.to_string()], scales, values, limit }
+    }
 
     fn check_whole(&self) -> Result<(), String> {
         let rows = self.rows.len();
@@ -165,7 +180,7 @@ impl Activations {
             return Err("has no `modules`, or they name samples that it does not have".into());
         }
         let is_whole = |Stored { width, noise, scales, values }: &Stored| {
-            let columns = self.columns.get(width).map_or(&[][..], Vec::as_slice);
+            let columns = self.columns.get(&width.to_string()).map_or(&[][..], Vec::as_slice);
             columns.iter().max().is_some_and(|last| last < width)
                 && (scales.len(), values.len()) == (rows, rows)
                 && values.iter().all(|row| row.len() == columns.len())

@@ -1,70 +1,94 @@
 //! How far a call's result is from one of the oracle's samples, and in what way.
 
-use super::activations::{Rounding, Sample};
-use super::pass::Node;
+use std::collections::BTreeSet;
 
-/// The model's values at a sample's rows and columns, as shares of the sample's scales.
-pub(super) type Values = Vec<Vec<f32>>;
+use super::activations::Sample;
+use super::pass::Node;
 
 /// The error of a result that has a NaN, or of a sample that no result could be held to.
 pub(super) const UNBOUNDED: f32 = f32::MAX;
 
+/// The model's values at a sample's rows and columns.
+pub(super) struct Reading {
+    /// The calls that they come from, in order. There are several where the model split the sample's columns.
+    pub(super) nodes: Vec<usize>,
+    /// Whether the columns are not where the oracle has them.
+    pub(super) is_rearranged: bool,
+    /// The index of each row that is not excused, and its values as shares of the sample's scale.
+    rows: Vec<(usize, Vec<f32>)>,
+    /// The root mean square of a row's errors, in the worst of those rows.
+    pub(super) error: f32,
+}
+
+impl Reading {
+    /// The latest of its calls.
+    pub(super) fn node(&self) -> usize {
+        self.nodes[self.nodes.len() - 1]
+    }
+}
+
 impl Sample<'_> {
-    /// The result of `node` at this sample's own columns, if it is as wide.
-    pub(super) fn read(&self, node: &Node) -> Option<Values> {
-        let row = |(row, scale): (&Vec<f32>, &f32)| self.columns.iter().map(|&column| row[column] / scale).collect();
-        (node.width() == self.width).then(|| node.rows.iter().zip(self.scales).map(row).collect())
+    /// The result of call `node` at this sample's own columns, if it is as wide.
+    pub(super) fn read(&self, nodes: &[Node], node: usize) -> Option<Reading> {
+        let places = self.columns.iter().map(|&column| (node, column));
+        (nodes[node].width() == self.width).then(|| self.at(nodes, &Vec::from_iter(places), false))
     }
 
-    /// For each of this sample's columns, the nearest column of any of `nodes`. A model may split a fused projection
-    /// or reorder its outputs, and eight values agree by chance in no column.
-    pub(super) fn gather(&self, nodes: &[&Node]) -> Option<Values> {
-        let mut values = vec![Vec::new(); self.values.len()];
-        for index in 0..self.columns.len() {
-            let miss = |node: &Node, column: usize| -> f32 {
-                let rows = node.rows.iter().zip(self.scales).zip(&self.values);
-                rows.map(|((row, scale), expected)| (row[column] / scale - expected[index]).powi(2)).sum()
-            };
-            let columns = nodes.iter().flat_map(|node| (0..node.width()).map(move |at| (miss(node, at), node, at)));
-            let (_, node, column) = columns.min_by(|a, b| a.0.total_cmp(&b.0))?;
-            let found = node.rows.iter().zip(self.scales).map(|(row, scale)| row[column] / scale);
-            values.iter_mut().zip(found).for_each(|(row, value)| row.push(value));
-        }
-        Some(values)
-    }
-
-    /// The root mean square of a row's errors, in the worst row that counts.
+    /// For each of this sample's columns, the nearest column of any of the `candidates`. A model may split a fused
+    /// projection or reorder its outputs, and eight values agree by chance in no column.
     ///
-    /// Rounding can send a token to another expert, and so change its row wholly. That excuses one row in the full
-    /// class, and up to half in the reduced.
-    pub(super) fn error(&self, found: &Values) -> f32 {
-        let of_row = |(found, expected): (&Vec<f32>, &Vec<f32>)| {
-            let squares: f32 = found.iter().zip(expected).map(|(found, expected)| (found - expected).powi(2)).sum();
-            // `min` also turns a NaN into the largest error.
-            (squares / found.len() as f32).sqrt().min(UNBOUNDED)
+    /// It gives up at the first column that alone would take the error over `bound`.
+    pub(super) fn gather(&self, nodes: &[Node], candidates: &[usize], bound: f32) -> Option<Reading> {
+        let rows = self.counted_rows(&nodes[*candidates.iter().max()?]);
+        let most = (rows.len() * self.columns.len()) as f32 * bound * bound;
+        let nearest = |index: usize| {
+            let miss = |node: usize, column: usize| -> f32 {
+                let of_row = |&row: &usize| nodes[node].rows[row][column] / self.scales[row] - self.values[row][index];
+                rows.iter().map(of_row).map(|miss| miss * miss).sum::<f32>().min(UNBOUNDED)
+            };
+            let places = candidates.iter().flat_map(|&node| (0..nodes[node].width()).map(move |column| (node, column)));
+            let misses = places.map(|(node, column)| (miss(node, column), (node, column)));
+            misses.min_by(|a, b| a.0.total_cmp(&b.0)).filter(|(miss, _)| *miss <= most).map(|(_, place)| place)
         };
-        let mut errors: Vec<f32> = found.iter().zip(&self.values).map(of_row).collect();
-        errors.sort_unstable_by(|a, b| b.total_cmp(a));
-        let excused = if self.rounding == Rounding::Activations { errors.len() } else { 1 };
-        if errors[0] == UNBOUNDED { UNBOUNDED } else { errors[excused.min((errors.len() - 1) / 2)] }
+        Some(self.at(nodes, &(0..self.columns.len()).map(nearest).collect::<Option<Vec<_>>>()?, true))
     }
 
-    /// Names a factor or an offset that would bring `found` within the limit.
-    pub(super) fn explain(&self, found: &Values) -> Option<String> {
-        let fits = |change: &dyn Fn(usize, usize) -> f32| {
-            let changed = (0..found.len()).map(|row| (0..self.columns.len()).map(|col| change(row, col)).collect());
-            self.error(&changed.collect()) <= self.limit
+    fn counted_rows(&self, node: &Node) -> Vec<usize> {
+        (0..self.values.len()).filter(|row| !node.excused.contains(row)).collect()
+    }
+
+    /// `places` has a call and one of its columns for each of this sample's columns.
+    fn at(&self, nodes: &[Node], places: &[(usize, usize)], is_rearranged: bool) -> Reading {
+        let used = Vec::from_iter(BTreeSet::from_iter(places.iter().map(|place| place.0)));
+        let values = |row: usize| places.iter().map(move |&(node, at)| nodes[node].rows[row][at] / self.scales[row]);
+        let counted = self.counted_rows(&nodes[used[used.len() - 1]]).into_iter();
+        let rows: Vec<_> = counted.map(|row| (row, values(row).collect())).collect();
+        Reading { error: self.error(&rows, |_, _, value| value), nodes: used, is_rearranged, rows }
+    }
+
+    /// The error of `rows`, once `change` has mapped each row, column and value to a new value.
+    fn error(&self, rows: &[(usize, Vec<f32>)], change: impl Fn(usize, usize, f32) -> f32) -> f32 {
+        let of_row = |(row, found): &(usize, Vec<f32>)| {
+            let misses = found.iter().enumerate().map(|(col, &it)| change(*row, col, it) - self.values[*row][col]);
+            // `min` also turns a NaN into the largest error.
+            (misses.map(|miss| miss * miss).sum::<f32>() / found.len() as f32).sqrt().min(UNBOUNDED)
         };
-        let dot = |a: &Values, b: &Values| a.iter().flatten().zip(b.iter().flatten()).map(|(a, b)| a * b).sum::<f32>();
-        let factor = dot(found, &self.values) / dot(&self.values, &self.values);
-        if fits(&|row, col| found[row][col] / factor) {
-            return Some(format!("the model's values are {factor:.4} times the oracle's"));
-        }
+        rows.iter().map(of_row).fold(0.0, f32::max)
+    }
+
+    /// The factor, if there is one, by which `found` is this sample within the limit.
+    pub(super) fn factor(&self, found: &Reading) -> Option<f32> {
+        let pairs = || found.rows.iter().flat_map(|(row, values)| values.iter().zip(&self.values[*row]));
+        let factor = pairs().map(|(a, b)| a * b).sum::<f32>() / pairs().map(|(_, b)| b * b).sum::<f32>();
+        (self.error(&found.rows, |_, _, value| value / factor) <= self.limit).then_some(factor)
+    }
+
+    /// Whether adding one vector to every row would bring `found` within the limit.
+    pub(super) fn is_offset(&self, Reading { rows, .. }: &Reading) -> bool {
         let offset = |col: usize| {
-            let misses = (0..found.len()).map(|row| (found[row][col] - self.values[row][col]) * self.scales[row]);
-            misses.sum::<f32>() / found.len() as f32
+            let misses = rows.iter().map(|(row, values)| (values[col] - self.values[*row][col]) * self.scales[*row]);
+            misses.sum::<f32>() / rows.len() as f32
         };
-        (found.len() > 1 && fits(&|row, col| found[row][col] - offset(col) / self.scales[row]))
-            .then(|| "every token is off by the same vector, as it is when a bias is missing".to_owned())
+        rows.len() > 1 && self.error(rows, |row, col, value| value - offset(col) / self.scales[row]) <= self.limit
     }
 }

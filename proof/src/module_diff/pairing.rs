@@ -1,167 +1,184 @@
 //! Finds, for each of the oracle's modules, the calls that stand for it.
 //!
 //! A module's calls are those that read its stored tensors. Where the model rebuilt the weight, so that no call does,
-//! they are those with a weight that take the module's input. Its output may be the result of one of them, or of a call
-//! just after, such as the `Add` of a bias.
+//! they are those with a weight that take the module's input. A layer, or any module that has others inside it, has
+//! their calls. Its output may be the result of one of them, or of a later call, such as the `Add` of a bias.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use opsel_models::Checkpoint;
 
-use super::Activations;
-use super::activations::{Module, Rounding, Sample};
-use super::distance::{UNBOUNDED, Values};
+use super::activations::{Module, Rounding, Sample, Traced};
+use super::distance::{Reading, UNBOUNDED};
+use super::hint::{Agreeing, hint};
 use super::pass::Node;
 use super::report::{ComparedModule, LOGITS, Side};
 
-/// A module's output lies at most this many calls after one of its own. A mixture of experts has the longest way.
+/// A wrong output is looked for at most this many calls after a module's own. A mixture has the longest way.
 const REACH: usize = 5;
+/// A result of zeros is off by about 1, so from here on a limit would let almost anything pass.
+const BLIND_LIMIT: f32 = 0.5;
 
 /// One side of a module, compared.
 pub(super) struct Comparison {
     pub(super) module: ComparedModule,
-    /// It is the output of a weight that the model rebuilt, and so may have changed on purpose.
-    pub(super) is_rebuilt: bool,
-    /// The sample's index.
-    pub(super) sample: usize,
-}
-
-/// The nearest of some results to a sample.
-struct Nearest {
-    node: usize,
-    error: f32,
-    values: Values,
+    /// The calls through which a difference here goes on.
+    pub(super) calls: Vec<usize>,
+    /// The calls whose whole results it shows to be right.
+    pub(super) agreeing: Vec<usize>,
+    /// The usual size of the sample's values.
+    pub(super) scale: f32,
+    /// No result near the module's calls has the sample's shape.
+    pub(super) is_absent: bool,
+    /// It is off by a factor, and comes from a weight that the model rebuilt.
+    pub(super) may_be_folded: bool,
 }
 
 struct Pairing<'a> {
-    activations: &'a Activations,
+    traced: &'a Traced,
     nodes: &'a [Node],
     /// For each call, the stored tensors that it read.
     names: Vec<BTreeSet<&'a str>>,
-    /// The stored tensors that belong to some module.
-    claimed: BTreeSet<&'a str>,
     rounding: Rounding,
-    /// The calls that have stood for a module, and its layer.
-    paired: BTreeMap<usize, Option<usize>>,
-    /// The calls whose results agree with a sample.
-    agreeing: BTreeSet<usize>,
+    /// The calls that have stood for a module, and that module.
+    paired: BTreeMap<usize, &'a Module>,
+    agreeing: Agreeing,
     compared: Vec<Comparison>,
 }
 
 /// Compares each side of each module in the oracle's order, and then the logits.
-pub(super) fn compare(
-    activations: &Activations,
-    checkpoint: &Checkpoint,
-    nodes: &[Node],
-    rounding: Rounding,
-) -> Vec<Comparison> {
+pub(super) fn compare(traced: &Traced, checkpoint: &Checkpoint, nodes: &[Node], rounding: Rounding) -> Vec<Comparison> {
     let names_of = |node: &Node| node.weights.iter().filter_map(|weight| checkpoint.tensor_name(weight)).collect();
-    let mut pairing = Pairing {
-        activations,
-        nodes,
-        names: nodes.iter().map(names_of).collect(),
-        claimed: activations.modules.iter().flat_map(|module| &module.tensors).map(String::as_str).collect(),
-        rounding,
-        paired: BTreeMap::new(),
-        agreeing: BTreeSet::new(),
-        compared: Vec::new(),
-    };
-    for module in &activations.modules {
-        if module.is_layer() { pairing.layer(module) } else { pairing.module(module) }
+    let (names, (paired, agreeing, compared)) = (nodes.iter().map(names_of).collect(), Default::default());
+    let mut pairing = Pairing { traced, nodes, names, rounding, paired, agreeing, compared };
+    for module in &traced.modules {
+        let is_parent = traced.modules.iter().any(|other| module.holds(other));
+        if is_parent { pairing.parent(module) } else { pairing.leaf(module) }
     }
     let logits = Module { name: LOGITS.into(), layer: None, tensors: Vec::new(), input: None, output: None };
-    let last = nodes.last().map_or(&[][..], |argmax| &argmax.inputs);
-    let nearest = pairing.nearest(&activations.sample(activations.logits, rounding), last.iter().copied());
-    pairing.push(&logits, Side::Output, activations.logits, last.first().copied(), nearest);
+    let (sample, last) = (pairing.sample(traced.logits), nodes.last().map_or(&[][..], |argmax| &argmax.inputs));
+    pairing.push(&logits, Side::Output, &sample, last, pairing.nearest(&sample, last.iter().copied()));
     pairing.compared
 }
 
 impl<'a> Pairing<'a> {
-    fn module(&mut self, module: &Module) {
-        let weighted = || (0..self.nodes.len()).filter(|&node| self.nodes[node].has_weights());
+    fn leaf(&mut self, module: &'a Module) {
         let is_weight = |name: &&String| !name.ends_with("bias");
         let reads = |node: &usize| module.tensors.iter().filter(is_weight).any(|it| self.names[*node].contains(&**it));
-        let mut calls: Vec<usize> = weighted().filter(reads).collect();
+        let mut calls: Vec<usize> = self.weighted().filter(reads).collect();
         let is_rebuilt = calls.is_empty();
         if is_rebuilt {
             calls = match module.input {
-                Some(index) => self.takers(&self.sample(index)),
-                None => weighted().filter(|&node| self.nodes[node].inputs.is_empty()).collect(),
+                Some(index) => self.takers(module, &self.sample(index)),
+                None => self.weighted().filter(|&node| self.nodes[node].inputs.is_empty()).collect(),
             };
         }
         if let Some(index) = module.input {
-            let nearest = self.nearest(&self.sample(index), self.inputs_of(calls.iter().copied()));
-            let taker = nearest.as_ref().and_then(|it| calls.iter().find(|&&call| self.takes(call, it.node)));
-            self.push(module, Side::Input, index, taker.or(calls.first()).copied(), nearest);
+            let (sample, inputs) = (self.sample(index), self.inputs_of(calls.iter().copied()));
+            let found = self.find(&sample, &inputs, &inputs);
+            let takes = |call: &usize| found.iter().flat_map(|it| &it.nodes).any(|&input| self.takes(*call, input));
+            let takers: Vec<_> = calls.iter().copied().filter(takes).collect();
+            self.push(module, Side::Input, &sample, if takers.is_empty() { &calls } else { &takers }, found);
         }
         if let Some(index) = module.output {
-            let (sample, results) = (self.sample(index), self.followers(module, &calls));
-            let mut nearest = self.nearest(&sample, results.iter().copied());
-            let is_split = calls.iter().all(|&call| self.nodes[call].width() != sample.width);
-            if (is_split || is_rebuilt) && nearest.as_ref().is_none_or(|it| it.error > sample.limit) {
-                let parts: Vec<_> = results.iter().map(|&node| &self.nodes[node]).collect();
-                let gathered = sample.gather(&parts).zip(calls.first());
-                let gathered = gathered.map(|(values, &node)| self.measure(&sample, node, values));
-                let is_better = |it: &Nearest| it.error <= sample.limit || nearest.is_none();
-                nearest = gathered.filter(is_better).or(nearest);
+            let sample = self.sample(index);
+            let found = self.output(module, &sample, &calls);
+            if let Some(found) = found.as_ref().filter(|it| !it.is_rearranged) {
+                // A tied table has a call as the embedding and another as the head.
+                let own = calls.iter().copied().rfind(|&call| call <= found.node());
+                calls.retain(|&call| own.is_none_or(|own| self.nodes[call].inputs == self.nodes[own].inputs));
+                calls.sort_by_key(|&call| call != found.node());
             }
-            // A tied table has a call as the embedding and another as the head.
-            let own = nearest.as_ref().and_then(|it| calls.iter().copied().rfind(|&call| call <= it.node));
-            calls.retain(|&call| own.is_none_or(|own| self.nodes[call].inputs == self.nodes[own].inputs));
-            let whole = calls.iter().find(|&&call| nearest.as_ref().is_some_and(|it| it.node == call));
-            let call = whole.or(calls.first()).copied();
-            self.push(module, Side::Output, index, call, nearest).is_rebuilt = is_rebuilt;
+            let is_scaled = found.as_ref().is_some_and(|it| sample.factor(it).is_some());
+            self.push(module, Side::Output, &sample, &calls, found).may_be_folded = is_rebuilt && is_scaled;
         }
-        self.paired.extend(calls.into_iter().map(|call| (call, module.layer)));
+        self.paired.extend(calls.into_iter().map(|call| (call, module)));
     }
 
-    fn layer(&mut self, layer: &Module) {
-        let Some(index) = layer.output else { return };
-        let calls: Vec<_> = self.paired.iter().filter(|(_, of)| **of == layer.layer).map(|(&call, _)| call).collect();
-        let nearest = self.nearest(&self.sample(index), self.followers(layer, &calls));
-        self.push(layer, Side::Output, index, nearest.as_ref().map(|it| it.node), nearest);
+    fn parent(&mut self, module: &Module) {
+        let calls: Vec<_> = self.paired.iter().filter(|(_, part)| module.holds(part)).map(|(&call, _)| call).collect();
+        if let Some(index) = module.input {
+            let sample = self.sample(index);
+            let found = self.anywhere(&sample, 0).or_else(|| self.nearest(&sample, self.inputs_of(calls.clone())));
+            self.push(module, Side::Input, &sample, &calls, found);
+        }
+        if let Some(index) = module.output {
+            let sample = self.sample(index);
+            let found = self.output(module, &sample, &calls);
+            self.push(module, Side::Output, &sample, &Vec::from_iter(found.as_ref().map(Reading::node)), found);
+        }
+    }
+
+    /// The result at or after `calls` that stands for the output of `module`.
+    fn output(&self, module: &Module, sample: &Sample<'_>, calls: &[usize]) -> Option<Reading> {
+        match self.find(sample, &self.followers(module, calls), calls) {
+            Some(found) if found.error <= sample.limit => Some(found),
+            near => self.anywhere(sample, calls.first().copied().unwrap_or(0)).or(near),
+        }
+    }
+
+    /// The best that the results of `candidates` come to `sample`, whole or else column by column. Columns that do not
+    /// agree count only if there is no whole result, and `parts` together are as wide as the sample.
+    fn find(&self, sample: &Sample<'_>, candidates: &[usize], parts: &[usize]) -> Option<Reading> {
+        let whole = self.nearest(sample, candidates.iter().copied());
+        if whole.as_ref().is_some_and(|it| it.error <= sample.limit) {
+            return whole;
+        }
+        let width: usize = parts.iter().map(|&part| self.nodes[part].width()).sum();
+        let bound = if whole.is_none() && width == sample.width { UNBOUNDED } else { sample.limit };
+        sample.gather(self.nodes, candidates, bound).filter(|it| it.error <= bound).or(whole)
+    }
+
+    /// The first result from call `first` on that agrees with `sample`.
+    fn anywhere(&self, sample: &Sample<'_>, first: usize) -> Option<Reading> {
+        (first..self.nodes.len()).filter_map(|node| sample.read(self.nodes, node)).find(|it| it.error <= sample.limit)
     }
 
     /// The calls with a weight that take the value of `sample`, or else the next such call that takes one as wide.
-    fn takers(&self, sample: &Sample<'_>) -> Vec<usize> {
-        let weighted = (0..self.nodes.len()).filter(|&node| self.nodes[node].has_weights());
-        let nearest = self.nearest(sample, self.inputs_of(weighted.clone()));
-        if let Some(input) = nearest.filter(|it| it.error <= sample.limit) {
-            return weighted.filter(|&call| self.takes(call, input.node)).collect();
+    fn takers(&self, module: &Module, sample: &Sample<'_>) -> Vec<usize> {
+        let inputs = self.inputs_of(self.weighted());
+        if let Some(input) = self.nearest(sample, inputs).filter(|it| it.error <= sample.limit) {
+            return self.weighted().filter(|&call| self.takes(call, input.node())).collect();
         }
         let is_next = |call: &usize| self.paired.last_key_value().is_none_or(|(last, _)| call > last);
-        let fits = |&call: &usize| self.inputs_of([call]).any(|input| self.nodes[input].width() == sample.width);
-        weighted.filter(is_next).find(fits).into_iter().collect()
+        let fits = |&call: &usize| self.nodes[call].inputs.iter().any(|&it| self.nodes[it].width() == sample.width);
+        // Past a call that reads a stored tensor of a later module, it would belong to a later module too.
+        let is_later = |other: &Module| !other.holds(module);
+        let next = self.weighted().filter(is_next).take_while(|&call| !self.reads_any(call, is_later));
+        next.filter(fits).take(1).collect()
     }
 
-    /// `calls`, and those within reach after them that read no other module's tensor.
+    /// `calls`, and those within reach after them that read no tensor of a module outside this one.
     fn followers(&self, module: &Module, calls: &[usize]) -> Vec<usize> {
         let mut depths: BTreeMap<usize, usize> = calls.iter().map(|&call| (call, 0)).collect();
-        let is_foreign = |name: &&str| self.claimed.contains(name) && !module.tensors.iter().any(|own| own == name);
+        let is_foreign = |other: &Module| other.name != module.name && !module.holds(other);
         for (index, node) in self.nodes.iter().enumerate().skip(calls.first().map_or(usize::MAX, |first| *first)) {
             let depth = node.inputs.iter().filter_map(|input| depths.get(input)).min().map(|depth| depth + 1);
-            if let Some(depth) = depth.filter(|&depth| depth <= REACH && !self.names[index].iter().any(is_foreign)) {
+            if let Some(depth) = depth.filter(|&depth| depth <= REACH && !self.reads_any(index, is_foreign)) {
                 depths.entry(index).or_insert(depth);
             }
         }
         depths.into_keys().collect()
     }
 
+    /// `calls` are those that stand for this side of the module, and the first is the one that the report names.
     fn push(
         &mut self,
         module: &Module,
         side: Side,
-        index: usize,
-        call: Option<usize>,
-        nearest: Option<Nearest>,
+        sample: &Sample<'_>,
+        calls: &[usize],
+        found: Option<Reading>,
     ) -> &mut Comparison {
-        let (sample, node) = (self.sample(index), call.map(|call| &self.nodes[call]));
-        let error = nearest.as_ref().map_or(UNBOUNDED, |it| it.error);
-        let hint = match (&nearest, call) {
-            (Some(nearest), Some(call)) if error > sample.limit => self.hint(&sample, side, call, nearest),
-            (Some(_), Some(_)) => None,
-            _ => Some(format!("no call of the model has {} features for each token here", sample.width)),
+        let call = calls.first().copied().or(found.as_ref().map(Reading::node));
+        let (node, error) = (call.map(|call| &self.nodes[call]), found.as_ref().map_or(UNBOUNDED, |it| it.error));
+        let hint = match found.as_ref().zip(call) {
+            Some(_) if error <= sample.limit => None,
+            Some((found, call)) => hint(self.nodes, &self.agreeing, sample, (side, call), found),
+            None => Some(format!("no call of the model has {} features for each token here", sample.width)),
         };
+        let excused = found.iter().flat_map(|it| &self.nodes[it.node()].excused);
+        let excused_tokens: Vec<_> = excused.map(|&row| self.traced.rows[row]).collect();
         let compared = ComparedModule {
             module: module.name.clone(),
             layer: module.layer,
@@ -170,48 +187,44 @@ impl<'a> Pairing<'a> {
             provider: node.map_or("", |node| node.provider),
             site: node.map(|node| node.site.clone()).unwrap_or_default(),
             step: 0,
+            prompt_tokens: self.traced.prompt_ids.len(),
             arguments: node.map(|node| node.arguments.clone()).unwrap_or_default(),
             error,
             limit: sample.limit,
+            harmless: false,
+            blind: sample.limit >= BLIND_LIMIT || 2 * excused_tokens.len() > self.traced.rows.len(),
+            excused_tokens,
             hint,
         };
-        self.agreeing.extend(nearest.filter(|_| !compared.differs()).map(|it| it.node));
-        self.compared.push(Comparison { module: compared, is_rebuilt: false, sample: index });
+        let (is_absent, mut agreeing) = (found.is_none(), Vec::new());
+        if let Some(Reading { nodes, is_rearranged, .. }) = found.filter(|_| !compared.differs()) {
+            self.agreeing.extend(nodes.iter().map(|&node| (node, is_rearranged.then(|| compared.place()))));
+            // A model may join what the oracle keeps apart, and then this says nothing of the other columns.
+            agreeing.extend(nodes.into_iter().filter(|&node| self.nodes[node].width() <= sample.width));
+        }
+        let (calls, scale) = (calls.to_vec(), sample.scales.iter().sum::<f32>() / sample.scales.len() as f32);
+        self.compared.push(Comparison { module: compared, calls, agreeing, scale, is_absent, may_be_folded: false });
         let last = self.compared.len() - 1;
         &mut self.compared[last]
     }
 
-    fn hint(&self, sample: &Sample<'_>, side: Side, call: usize, nearest: &Nearest) -> Option<String> {
-        let name = |node: usize| format!("{} at {}", self.nodes[node].op, self.nodes[node].site);
-        if let Some(explanation) = sample.explain(&nearest.values) {
-            return Some(explanation);
-        }
-        if side == Side::Output {
-            return None;
-        }
-        let right = self.nearest(sample, 0..self.nodes.len()).filter(|it| it.error <= sample.limit);
-        if let Some(right) = right {
-            let (found, right) = (name(nearest.node), name(right.node));
-            return Some(format!("it takes the result of {found}, and the oracle's input is that of {right}"));
-        }
-        // No module lies between two calls with weights, so the oracle has no sample of these.
-        let between = (0..call).rev().take_while(|&node| !self.nodes[node].has_weights());
-        let mut between: Vec<_> = between.filter(|node| !self.agreeing.contains(node)).map(name).collect();
-        between.reverse();
-        (!between.is_empty()).then(|| format!("the calls since the last that agrees are {}", between.join(", ")))
+    fn nearest(&self, sample: &Sample<'_>, nodes: impl IntoIterator<Item = usize>) -> Option<Reading> {
+        nodes.into_iter().filter_map(|node| sample.read(self.nodes, node)).min_by(|a, b| a.error.total_cmp(&b.error))
     }
 
-    fn nearest(&self, sample: &Sample<'_>, nodes: impl IntoIterator<Item = usize>) -> Option<Nearest> {
-        let measured = |node| Some(self.measure(sample, node, sample.read(&self.nodes[node])?));
-        nodes.into_iter().filter_map(measured).min_by(|a, b| a.error.total_cmp(&b.error))
+    fn weighted(&self) -> impl Iterator<Item = usize> {
+        (0..self.nodes.len()).filter(|&node| self.nodes[node].has_weights())
     }
 
-    fn measure(&self, sample: &Sample<'_>, node: usize, values: Values) -> Nearest {
-        Nearest { node, error: sample.error(&values), values }
+    /// Whether `call` reads a stored tensor of a module that `is_meant`.
+    fn reads_any(&self, call: usize, is_meant: impl Fn(&Module) -> bool) -> bool {
+        let owns = |module: &Module, name: &str| module.tensors.iter().any(|it| it == name) && is_meant(module);
+        self.names[call].iter().any(|name| self.traced.modules.iter().any(|module| owns(module, name)))
     }
 
-    fn inputs_of(&self, calls: impl IntoIterator<Item = usize>) -> impl Iterator<Item = usize> {
-        calls.into_iter().flat_map(|call| self.nodes[call].inputs.iter().copied())
+    fn inputs_of(&self, calls: impl IntoIterator<Item = usize>) -> Vec<usize> {
+        let inputs = calls.into_iter().flat_map(|call| self.nodes[call].inputs.iter().copied());
+        BTreeSet::from_iter(inputs).into_iter().collect()
     }
 
     fn takes(&self, call: usize, input: usize) -> bool {
@@ -219,6 +232,6 @@ impl<'a> Pairing<'a> {
     }
 
     fn sample(&self, index: usize) -> Sample<'a> {
-        self.activations.sample(index, self.rounding)
+        self.traced.sample(index, self.rounding)
     }
 }

@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use opsel_proof::Attempt;
 use serde::{Deserialize, Serialize};
@@ -48,6 +48,11 @@ impl Journal {
 
     pub(super) fn inherited() -> io::Result<Self> {
         Ok(Self(io::stdin().as_fd().try_clone_to_owned()?.into()))
+    }
+
+    /// What no other open file has.
+    pub(super) fn identity(&self) -> io::Result<String> {
+        self.0.metadata().map(|file| format!("{}:{}", file.dev(), file.ino()))
     }
 
     pub(super) fn set_position(&self, position: &Position) -> io::Result<()> {

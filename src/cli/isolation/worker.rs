@@ -8,26 +8,22 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fmt, io, thread};
 
-use opsel_ops::unstable::{InspectContext, Monitor};
-use opsel_ops::{Context, ContextOptions, Error, Platform, Result};
-use opsel_proof::{Attempt, Extent, Runner};
+use opsel_ops::unstable::{InspectContext, Monitor, OPENING};
+use opsel_ops::{Context, ContextOptions, Error, Result};
+use opsel_proof::{Attempt, Extent, Runner, between_writes};
 use parking_lot::Mutex;
 use rustix::process::{Signal, getpid, kill_process};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::PARENT;
 use super::journal::{Entry, Journal, Position};
+use super::patience::{Patience, Silence, TICKS_A_SECOND};
 
-/// Time is counted in these, so a process that was stopped or a machine that slept has not hung.
-const TICKS_A_SECOND: u64 = 10;
-/// Seconds for one call. A first call may compile its kernel.
-const ON_HARDWARE: u64 = 60;
-/// Seconds for one call on a simulator, and for any device to open or close.
-const SLOW: u64 = 900;
+const CLOSING: &str = "the closing of the device";
 
 /// This process, as the child of a supervisor.
 pub(crate) struct Worker {
     state: Arc<Mutex<State>>,
-    timeout: Option<u64>,
     known: Mutex<VecDeque<Attempt>>,
     distrusted: Vec<String>,
 }
@@ -37,43 +33,27 @@ impl RefUnwindSafe for Worker {}
 struct State {
     journal: Journal,
     position: Position,
-    /// Spans in which the device has control.
-    depth: usize,
-    /// Since a span last began or ended.
-    ticks: u64,
-    limit: u64,
-    /// Whether the user chose the limit. Outside a case, the default one only gives a warning.
-    is_asked: bool,
-    /// That of the last attempt. A gate is timed as work outside a case is.
-    extent: Extent,
+    patience: Patience,
+    /// Whether the calls of the moment go unnoted.
+    is_quiet: bool,
 }
 
 impl State {
     fn update(&mut self, change: impl FnOnce(&mut Position)) {
         change(&mut self.position);
-        self.ticks = 0;
         // The page is there already. Should this fail all the same, a crash gets an earlier name.
         let _ = self.journal.set_position(&self.position);
     }
 
     /// Whether the device has hung.
     fn tick(&mut self) -> bool {
-        self.ticks += 1;
-        // A case also computes references, which take long, and frees tensors, which may hang.
-        let in_case = self.position.in_case && self.extent != Extent::Gate;
-        let seconds = match (self.depth, in_case) {
-            (0, false) => return false,
-            (0, true) => self.limit.max(ON_HARDWARE).saturating_mul(10),
-            (_, true) if self.extent == Extent::LargeCase && !self.is_asked => self.limit * 10,
-            _ => self.limit,
-        };
-        if self.ticks != seconds.saturating_mul(TICKS_A_SECOND) {
-            return false;
-        }
-        if in_case || self.is_asked {
-            self.update(|position| position.hung_for = Some(seconds));
-        } else {
-            tracing::warn!("the device has given no answer for {seconds} s, during {}", self.position.doing);
+        match self.patience.tick() {
+            Some(Silence::Long { seconds, until }) => tracing::warn!(
+                "the device has given no answer for {seconds} s, during {}; at {until} s it has hung (--timeout)",
+                self.position.doing
+            ),
+            Some(Silence::Hung { seconds }) => self.update(|position| position.hung_for = Some(seconds)),
+            None => {}
         }
         self.position.hung_for.is_some()
     }
@@ -82,11 +62,15 @@ impl State {
 impl Worker {
     /// `None` unless a supervisor started this process.
     pub(crate) fn attach(timeout: Option<u64>) -> io::Result<Option<Self>> {
-        let parent = parent_id();
-        if env::var(PARENT).ok() != Some(parent.to_string()) {
-            return Ok(None);
+        let Some((parent, journal)) = supervisor() else { return Ok(None) };
+        if parent_id() != parent {
+            die();
         }
-        let (journal, mut known, mut distrusted) = (Journal::inherited()?, VecDeque::new(), Vec::new());
+        // These reach a whole group of processes. The parent's end is this one's, which then leaves no file half made.
+        for signal in [SIGHUP, SIGINT, SIGTERM] {
+            signal_hook::flag::register(signal, Arc::default())?;
+        }
+        let (mut known, mut distrusted) = (VecDeque::new(), Vec::new());
         let position = Position { doing: "the set-up".to_owned(), ..Position::default() };
         journal.set_position(&position)?;
         for entry in journal.entries()? {
@@ -95,15 +79,7 @@ impl Worker {
                 Entry::Distrusted(op) => distrusted.push(op),
             }
         }
-        let state = State {
-            journal,
-            position,
-            depth: 0,
-            ticks: 0,
-            limit: SLOW,
-            is_asked: timeout.is_some(),
-            extent: Extent::Case,
-        };
+        let state = State { journal, position, patience: Patience::new(timeout), is_quiet: false };
         let state = Arc::new(Mutex::new(state));
         let watched = state.clone();
         thread::Builder::new().name("watchdog".to_owned()).spawn(move || {
@@ -112,16 +88,15 @@ impl Worker {
             }
             die();
         })?;
-        Ok(Some(Self { state, timeout, known: Mutex::new(known), distrusted }))
+        Ok(Some(Self { state, known: Mutex::new(known), distrusted }))
     }
 
     pub(crate) fn finish(&self, code: u8) {
         self.state.lock().update(|position| position.exit = Some(code));
     }
 
-    fn slowly<T>(&self, what: &str, work: impl FnOnce() -> T) -> T {
+    fn during<T>(&self, what: &str, work: impl FnOnce() -> T) -> T {
         let span = Spans(self.state.clone());
-        self.state.lock().limit = self.timeout.unwrap_or(0).max(SLOW);
         span.enter(Some(format_args!("{what}")));
         let result = work();
         span.leave();
@@ -131,27 +106,27 @@ impl Worker {
 
 impl Runner for Worker {
     fn open(&self, options: &ContextOptions) -> Result<Context> {
-        let context = self.slowly("the opening of the device", || Context::open(options))?;
-        let usual = if context.info().platform == Platform::Simulator { SLOW } else { ON_HARDWARE };
+        let context = self.during(OPENING, || Context::open(options))?;
         let mut state = self.state.lock();
-        state.limit = self.timeout.unwrap_or(usual);
+        state.patience.platform = context.info().platform;
         state.update(|position| position.doing = "the loading of weights".to_owned());
         context.monitor(Rc::new(Spans(self.state.clone())));
         Ok(context)
     }
 
     fn close(&self, context: &Context) -> Result<()> {
-        self.slowly("the closing of the device", || context.close())
+        self.during(CLOSING, || context.close())
     }
 
     fn run(&self, extent: Extent, attempt: &mut dyn FnMut() -> Result<Attempt>) -> Result<Attempt> {
         if let Some(known) = self.known.lock().pop_front() {
             return Ok(known);
         }
-        self.state.lock().extent = extent;
+        self.state.lock().patience.begin(extent);
         self.state.lock().update(|position| (position.in_case, position.doing) = (true, "its set-up".to_owned()));
         let result = attempt();
         let mut state = self.state.lock();
+        state.patience.begin(Extent::Gate);
         state.update(|position| position.in_case = false);
         let saved = state.journal.append(&Entry::Ended(result.as_ref().cloned().unwrap_or_default()));
         saved.map_err(|error| Error::system(format!("cannot keep the check's journal: {error}"), error))?;
@@ -162,14 +137,31 @@ impl Runner for Worker {
         result
     }
 
+    fn as_one(&self, what: &str, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        self.state.lock().update(|position| position.doing = what.to_owned());
+        let was_quiet = std::mem::replace(&mut self.state.lock().is_quiet, true);
+        let result = work();
+        self.state.lock().is_quiet = was_quiet;
+        result
+    }
+
     fn distrusted(&self) -> Vec<String> {
         self.distrusted.clone()
     }
 }
 
+/// The id and the journal of the process that started this one to run its check, if one did.
+fn supervisor() -> Option<(u32, Journal)> {
+    let (variable, journal) = (env::var(PARENT).ok()?, Journal::inherited().ok()?);
+    let (parent, identity) = variable.split_once(' ')?;
+    // A program that the child starts inherits both, but finds the child's position in the journal.
+    let is_child = journal.identity().ok()? == identity && journal.position().ok()?.is_none();
+    is_child.then_some((parent.parse().ok()?, journal))
+}
+
 /// An exit would run the vendor library's handlers, which may hang too.
 fn die() {
-    let _ = kill_process(getpid(), Signal::KILL);
+    between_writes(|| _ = kill_process(getpid(), Signal::KILL));
 }
 
 struct Spans(Arc<Mutex<State>>);
@@ -177,14 +169,14 @@ struct Spans(Arc<Mutex<State>>);
 impl Monitor for Spans {
     fn enter(&self, work: Option<fmt::Arguments<'_>>) {
         let mut state = self.0.lock();
-        (state.depth, state.ticks) = (state.depth + 1, 0);
-        if let Some(work) = work {
+        state.patience.enter(work.is_some());
+        if let Some(work) = work.filter(|_| !state.is_quiet) {
             state.update(|position| position.doing = format!("{:.1000}", work.to_string()));
+            state.patience.is_opening_or_closing = [OPENING, CLOSING].contains(&state.position.doing.as_str());
         }
     }
 
     fn leave(&self) {
-        let mut state = self.0.lock();
-        (state.depth, state.ticks) = (state.depth - 1, 0);
+        self.0.lock().patience.leave();
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use opsel_ops::conformance::Deviation;
 use opsel_ops::unstable::{InspectContext, PARTS, Rehearsal, Rehearser};
 use opsel_ops::{CallEvent, Context, Cost, HostWeight, Observer, Result, Tensor};
+use opsel_proof::Runner;
 
 use super::clock::{self, Issue, Repeated, least, median};
 
@@ -77,6 +78,7 @@ impl Kind {
 /// The first step that it sees is surveyed. In later ones, which must make the same calls, it samples.
 pub(super) struct Profiler {
     context: Context,
+    runner: &'static dyn Runner,
     start: Instant,
     kinds: RefCell<Vec<Kind>>,
     /// The kind of each call of a step.
@@ -88,9 +90,9 @@ pub(super) struct Profiler {
 }
 
 impl Profiler {
-    pub(super) fn new(context: &Context) -> Self {
+    pub(super) fn new(context: &Context, runner: &'static dyn Runner) -> Self {
         let (kinds, order, next, inside) = Default::default();
-        Self { context: context.clone(), start: Instant::now(), kinds, order, next, inside }
+        Self { context: context.clone(), runner, start: Instant::now(), kinds, order, next, inside }
     }
 
     /// Takes steps, which this must be observing, until it has seen enough or `step` says that there are no more.
@@ -146,8 +148,10 @@ impl Profiler {
             call.compare(&answer, &outputs)
         };
         // The first call may compile a kernel or pack a weight. A later one may reuse what an earlier left behind.
-        let first = issues.iter().map(|issue| check(issue, 1)).collect::<Result<Vec<_>>>()?;
-        let times = clock::repeat(&self.context, &issues)?;
+        let first = takers(call).zip(&issues).map(|(way, issue)| self.as_way(call, way, || check(issue, 1)));
+        let first = first.collect::<Result<Vec<_>>>()?;
+        let timing = format!("the timing of {} at {}", call.op(), call.site());
+        let times = clock::unnoted(self.runner, &timing, || clock::repeat(&self.context, &issues))?;
         let mut ways = Vec::new();
         for (((way, issue), first), repeated) in takers(call).zip(&issues).zip(first).zip(times) {
             let later = check(issue, if repeated.batched < SLOW_CALL { 2 } else { 1 })?;
@@ -169,6 +173,11 @@ impl Profiler {
         })
     }
 
+    /// Runs `work`, in which a crash is put down to one way of running `call`.
+    fn as_way<T>(&self, call: &Rehearsal<'_>, way: usize, work: impl FnMut() -> Result<T>) -> Result<T> {
+        clock::unnoted(self.runner, &format!("{} at {}, on {}", call.op(), call.site(), call.ways()[way].name), work)
+    }
+
     /// Times the way with the fewest samples. Only one can meet the weights cold.
     fn sample(&self, call: &Rehearsal<'_>, place: usize) -> Result<()> {
         self.next.set(Some(place + 1));
@@ -180,7 +189,7 @@ impl Profiler {
             && let Some(way) = takers(call).find(|&way| call.ways()[way].name == timed.name)
         {
             let once = || clock::batch(&self.context, 1, &|| call.run(way));
-            timed.in_place.push(self.context.observing(Vec::new(), once)?.0);
+            timed.in_place.push(self.context.observing(Vec::new(), || self.as_way(call, way, once))?.0);
         }
         Ok(())
     }

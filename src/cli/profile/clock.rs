@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use opsel_ops::{Context, Result, Tensor};
+use opsel_proof::Runner;
 
 const ROUNDS: usize = 5;
 /// A shorter batch always grows, and a longer one only while that makes each call faster.
@@ -27,6 +28,13 @@ pub(super) struct Repeated {
     pub(super) batched: f64,
     /// In the fastest batch of any round.
     pub(super) least: f64,
+}
+
+/// Runs `work`, in which a crash is put down to `what`. To note each call would take longer than a small one does.
+pub(super) fn unnoted<T>(runner: &dyn Runner, what: &str, mut work: impl FnMut() -> Result<T>) -> Result<T> {
+    let mut value = None;
+    runner.as_one(what, &mut || work().map(|it| value = Some(it)))?;
+    Ok(value.expect("the work has run"))
 }
 
 /// Issues `calls` calls and waits once. Gives the seconds for each, and the last one's outputs.

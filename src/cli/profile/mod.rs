@@ -13,6 +13,7 @@ use clap::{Args, value_parser};
 use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
 use opsel_ops::unstable::InspectContext;
 use opsel_ops::{Context, ErrorKind, Platform, Result};
+use opsel_proof::Runner;
 
 use self::calls::{Kind, Profiler};
 use self::ceilings::Ceilings;
@@ -41,7 +42,12 @@ pub(super) struct ProfileArgs {
     /// Take the device's GB/s and GFLOP/s from its data sheet, and do not measure them
     #[arg(long, value_name = "GB/S,GFLOP/S")]
     ceilings: Option<Ceilings>,
+    #[command(flatten)]
+    pub(super) timeout: super::TimeoutFlag,
 }
+
+/// A context, and what notes its calls so that a crash has a name.
+type Watched<'a> = (&'a Context, &'static dyn Runner);
 
 /// A phase's step: its seconds with nothing observing it, and its calls.
 struct Measured {
@@ -64,7 +70,8 @@ pub(super) fn run(args: &ProfileArgs, flags: &DeviceFlags, out: &mut Output) -> 
         )));
     }
     let options = flags.engine_options().prefill_chunk(prefill.max(1)).max_batch(args.batch.into()).prefill_first(true);
-    let report = flags.with_context(|context| args.profile(context, &checkpoint, &options, prefill))?;
+    let report =
+        flags.with_context(|context| args.profile((context, flags.runner()), &checkpoint, &options, prefill))?;
     if report.info.platform != Platform::Hardware {
         tracing::warn!("these are the speeds of a {}, not of the device's hardware", report.info.platform);
     }
@@ -75,7 +82,7 @@ pub(super) fn run(args: &ProfileArgs, flags: &DeviceFlags, out: &mut Output) -> 
 impl ProfileArgs {
     fn profile(
         &self,
-        context: &Context,
+        device @ (context, runner): Watched<'_>,
         checkpoint: &Checkpoint,
         options: &EngineOptions,
         tokens: usize,
@@ -95,7 +102,7 @@ impl ProfileArgs {
 
         let mut prompts = (batch..).map(|number| [Request::new(prompt(number), 1)]);
         let mut pass = || prompts.next().map_or(Ok(false), |it| engine.generate(&it, |_| {}).map(|_| true));
-        let prefill = (tokens > 0).then(|| measure(context, 1, 3, &mut pass)).transpose()?;
+        let prefill = (tokens > 0).then(|| measure(device, 1, 3, &mut pass)).transpose()?;
         let decode = (steps > 0).then(|| {
             let mut running = engine.start(&decoding)?;
             let mut started = 0;
@@ -104,7 +111,7 @@ impl ProfileArgs {
             {
                 started += first_tokens.len();
             }
-            measure(context, WARM_UP, steps, || Ok(running.step()?.is_some()))
+            measure(device, WARM_UP, steps, || Ok(running.step()?.is_some()))
         });
         let decode = decode.transpose()?;
         drop(engine);
@@ -112,7 +119,8 @@ impl ProfileArgs {
         let kinds = || prefill.iter().chain(&decode).flat_map(|phase| &phase.kinds);
         let busiest = kinds().filter(|kind| kind.weight.is_some()).max_by_key(|it| it.flops * it.sites.len() as u64);
         let weight = busiest.filter(|kind| kind.flops > 0).and_then(|kind| kind.weight.as_ref());
-        let mut ceilings = self.ceilings.map_or_else(|| Ceilings::measure(context, weight), Ok)?;
+        let measure = || clock::unnoted(runner, "the measuring of the ceilings", || Ceilings::measure(context, weight));
+        let mut ceilings = self.ceilings.map_or_else(measure, Ok)?;
         if ceilings.measured {
             let rates = kinds().flat_map(|kind| kind.ways.iter().map(|way| kind.flops as f64 / kind.seconds(way)));
             ceilings.gflop_per_second = ceilings.gflop_per_second.map(|best| rates.fold(best * 1e9, f64::max) / 1e9);
@@ -125,7 +133,7 @@ impl ProfileArgs {
 
 /// Takes `warm_up` steps, times `timed` more, and then takes further ones apart. `step` says whether it ran one.
 fn measure(
-    context: &Context,
+    (context, runner): Watched<'_>,
     warm_up: usize,
     timed: usize,
     mut step: impl FnMut() -> Result<bool>,
@@ -136,8 +144,9 @@ fn measure(
         step()?;
         Ok(start.elapsed().as_secs_f64())
     };
-    let seconds = (0..warm_up + timed).map(&mut once).collect::<Result<Vec<_>>>()?;
-    let profiler = Rc::new(Profiler::new(context));
+    (0..warm_up).try_for_each(|index| once(index).map(drop))?;
+    let seconds = clock::unnoted(runner, "a timed step", || (0..timed).map(&mut once).collect::<Result<Vec<_>>>())?;
+    let profiler = Rc::new(Profiler::new(context, runner));
     let kinds = context.observing(vec![profiler.clone()], || profiler.watch(step))?;
-    Ok(Measured { seconds: clock::median(&seconds[warm_up..]), kinds })
+    Ok(Measured { seconds: clock::median(&seconds), kinds })
 }

@@ -77,8 +77,10 @@ struct Provider {
     share: f64,
     gb_per_second: f64,
     gflop_per_second: f64,
-    /// The larger of the two rates' shares of their ceilings.
+    /// The larger of the two rates' shares of their ceilings, if those bound it.
     of_ceiling: Option<f64>,
+    /// Whether a rate is above its ceiling, which then says nothing of how fast the call could be.
+    unbounded: bool,
     correct: bool,
     worst: Deviation,
 }
@@ -107,13 +109,17 @@ impl Call {
             let seconds = kind.seconds(way);
             let [gb_per_second, gflop_per_second] = [kind.bytes, kind.flops].map(|work| work as f64 / 1e9 / seconds);
             let rates = [(gb_per_second, ceilings.gb_per_second), (gflop_per_second, ceilings.gflop_per_second)];
+            let of_ceiling = rates.into_iter().filter_map(|(rate, most)| Some(rate / most?)).reduce(f64::max);
+            // A call of the model's may itself have set a measured ceiling, which rounding must not put it over.
+            let unbounded = of_ceiling > Some(1.0 + 1e-9);
             Provider {
                 provider: way.name,
                 seconds,
                 share: kind.sites.len() as f64 * seconds / calls_seconds,
                 gb_per_second,
                 gflop_per_second,
-                of_ceiling: rates.into_iter().filter_map(|(rate, most)| Some(rate / most?)).reduce(f64::max),
+                of_ceiling: of_ceiling.filter(|_| !unbounded).map(|share| share.min(1.0)),
+                unbounded,
                 correct: way.deviation.is_within(),
                 worst: way.deviation.clone(),
             }
@@ -156,7 +162,8 @@ impl Call {
             format!("{:.2}", 1e6 * it.seconds),
             format!("{:.1}", it.gb_per_second),
             if self.flops > 0 { format!("{:.1}", it.gflop_per_second) } else { String::new() },
-            it.of_ceiling.map(|share| format!("{:.0}", 100.0 * share)).unwrap_or_default(),
+            it.of_ceiling
+                .map_or((if it.unbounded { "n/a" } else { "" }).into(), |share| format!("{:.0}", 100.0 * share)),
             of_pick(format!("{:.1}", 100.0 * it.share)),
             remark,
         ]
@@ -214,8 +221,8 @@ impl Report {
         };
         text += "\n";
         let calls = self.prefill.iter().chain(&self.decode).flat_map(|phase| &phase.calls);
-        if calls.flat_map(|call| &call.providers).any(|it| it.of_ceiling > Some(1.0)) {
-            text += "a call can pass a ceiling when its data are in a cache, or are smaller than in the checkpoint\n";
+        if calls.flat_map(|call| &call.providers).any(|it| it.unbounded) {
+            text += "n/a: no ceiling bounds this call, as when its data are in a cache or smaller than as stored\n";
         }
         text +=
             &list(&self.slower_picks, "priority picks a slower provider", "no provider is clearly faster than a pick");
