@@ -1,6 +1,5 @@
 //! `opsel run`
 
-mod chat;
 mod prompts;
 mod transcript;
 
@@ -9,7 +8,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
-use opsel_models::{Checkpoint, Engine, EngineOptions, Request, Sampling, Usage};
+use opsel_models::{Checkpoint, Engine, EngineOptions, Message, Request, Sampling, Usage};
 use opsel_ops::{Error, Stats};
 use serde::Serialize;
 
@@ -65,17 +64,11 @@ struct Report {
 }
 
 pub(super) fn run(args: &RunArgs, flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure> {
-    if chat::is_child() {
-        return chat::serve(out);
-    }
     let seed = args.seed.unwrap_or_else(random_seed);
     let sampling = args.sampling(seed)?;
-    let mut prompts = args.prompts.read()?;
+    let prompts = args.prompts.read()?;
     opsel_ops::registry::device(flags.device_name())?;
     let checkpoint = Checkpoint::open(&args.model)?;
-    if args.chat {
-        chat::render(&checkpoint.chat_template()?, prompts.iter_mut().filter_map(Prompt::text).collect())?;
-    }
     let options = flags.engine_options().prefill_chunk(args.prefill_chunk);
 
     let report = flags.with_context(|context| {
@@ -148,11 +141,12 @@ impl RunArgs {
             let absent = || Error::input(format!("{model} has no tokenizer.json or GGUF vocabulary; use --prompt-ids"));
             checkpoint.tokenizer()?.ok_or_else(absent)
         };
+        let template = self.chat.then(|| checkpoint.chat_template()).transpose()?;
         let request = |prompt: &Prompt| {
-            let ids = match prompt {
-                Prompt::Ids(ids) => ids.clone(),
-                Prompt::Text(text) if self.chat => tokenizer()?.encode_rendered(text)?,
-                Prompt::Text(text) => tokenizer()?.encode(text)?,
+            let ids = match (prompt, &template) {
+                (Prompt::Ids(ids), _) => ids.clone(),
+                (Prompt::Text(text), Some(chat)) => tokenizer()?.encode_chat(chat, &[Message::new("user", text)])?,
+                (Prompt::Text(text), None) => tokenizer()?.encode(text)?,
             };
             let request = Request::new(ids, self.max_tokens)
                 .with_stop_tokens(if self.ignore_eos { &[] } else { checkpoint.stop_tokens() })

@@ -1,10 +1,60 @@
 //! Values written as Python writes them, since a chat template puts that text into the prompt.
 
-use minijinja::value::{Kwargs, Value, ValueKind};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, Value, ValueKind};
 use minijinja::{Error, ErrorKind};
 
-/// A namespace can hold itself.
-const MAX_DEPTH: usize = 100;
+use super::jinja::meter;
+
+/// A list that prints in parentheses.
+#[derive(Debug)]
+pub(super) struct Tuple(pub(super) Vec<Value>);
+
+impl Tuple {
+    pub(super) fn of(items: &Value) -> Result<Value, Error> {
+        Ok(Value::from_object(Self(items.try_iter()?.collect())))
+    }
+
+    pub(super) fn is(value: &Value) -> bool {
+        value.downcast_object_ref::<Self>().is_some()
+    }
+}
+
+impl Object for Tuple {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Seq
+    }
+
+    fn get_value(self: &Arc<Self>, index: &Value) -> Option<Value> {
+        self.0.get(index.as_usize()?).cloned()
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        Enumerator::Seq(self.0.len())
+    }
+}
+
+/// The library takes `none` as empty.
+pub(super) fn require_iterable(value: &Value) -> Result<(), Error> {
+    if value.is_none() { Err(invalid("none is not iterable")) } else { Ok(()) }
+}
+
+/// Jinja's `round`. A half goes to the even digit, as it does when Rust prints a number.
+pub(super) fn round(value: &Value, digits: Option<u8>, method: Option<&str>, named: Kwargs) -> Result<Value, Error> {
+    let digits = digits.or(named.get("precision")?).unwrap_or(0);
+    let method = method.or(named.get("method")?).unwrap_or("common");
+    named.assert_all_used()?;
+    let (number, scale) = (f64::try_from(value.clone())?, 10_f64.powi(digits.into()));
+    Ok(match method {
+        "common" if value.is_integer() => value.clone(),
+        "common" => format!("{number:.*}", digits.into()).parse().unwrap_or(number).into(),
+        "ceil" => ((number * scale).ceil() / scale + 0.0).into(),
+        "floor" => ((number * scale).floor() / scale + 0.0).into(),
+        _ => return Err(invalid("round's method is common, ceil or floor")),
+    })
+}
 
 /// `str(value)`
 pub(super) fn text(value: &Value) -> Result<String, Error> {
@@ -20,7 +70,7 @@ pub(super) fn text(value: &Value) -> Result<String, Error> {
 pub(super) fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Result<String, Error> {
     let ensure_ascii = ensure_ascii.or(options.get("ensure_ascii")?).is_some_and(|flag| flag.is_true());
     let mut layout = Layout::new(if ensure_ascii { |value| json(value).map(ascii) } else { json });
-    layout.text_keys = true;
+    layout.is_json = true;
     layout.sort_keys = options.get::<Option<Value>>("sort_keys")?.is_some_and(|flag| flag.is_true());
     if let Some(indent) = options.get::<Option<Value>>("indent")? {
         let spaces = || u8::try_from(indent.clone()).map(|width| " ".repeat(width.into()));
@@ -36,8 +86,9 @@ pub(super) fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs
 
 /// The `method` of `text` that is called `strip`, `lstrip` or `rstrip`. Python counts ASCII's four separators as spaces.
 pub(super) fn strip(text: &str, method: &str, chars: Option<&str>) -> Value {
-    let is_cut = |char: char| match chars {
-        Some(chars) => chars.contains(char),
+    let chars = chars.map(|chars| chars.chars().collect::<BTreeSet<_>>());
+    let is_cut = |char: char| match &chars {
+        Some(chars) => chars.contains(&char),
         None => char.is_whitespace() || ('\x1c'..='\x1f').contains(&char),
     };
     match method {
@@ -57,39 +108,41 @@ pub(super) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
 }
 
-/// `repr` and JSON lay out lists and dicts alike, and differ in their scalars.
+/// `repr` and JSON lay out lists and dicts alike, and differ in their scalars. The meter has bounded a value's depth.
 struct Layout {
     scalar: fn(&Value) -> Result<String, Error>,
     /// After an item, and after a key.
     separators: [String; 2],
     indent: Option<String>,
     sort_keys: bool,
-    text_keys: bool,
+    is_json: bool,
 }
 
 impl Layout {
     fn new(scalar: fn(&Value) -> Result<String, Error>) -> Self {
-        Self { scalar, separators: [", ", ": "].map(String::from), indent: None, sort_keys: false, text_keys: false }
+        Self { scalar, separators: [", ", ": "].map(String::from), indent: None, sort_keys: false, is_json: false }
     }
 
     fn write(&self, value: &Value, depth: usize) -> Result<String, Error> {
-        if depth > MAX_DEPTH {
-            return Err(invalid("a value nests too deeply"));
-        }
+        let is_tuple = !self.is_json && Tuple::is(value);
         let (open, items, close): (_, Result<Vec<_>, _>, _) = match value.kind() {
             ValueKind::Seq | ValueKind::Iterable => {
-                ('[', value.try_iter()?.map(|item| self.write(&item, depth + 1)).collect(), ']')
+                let items = value.try_iter()?.map(|item| self.write(&item, depth + 1)).collect();
+                if is_tuple { ('(', items, if value.len() == Some(1) { ",)" } else { ")" }) } else { ('[', items, "]") }
             }
             ValueKind::Map => {
                 let mut keys: Vec<_> = value.try_iter()?.collect();
                 if self.sort_keys {
                     keys.sort();
                 }
-                ('{', keys.iter().map(|key| self.entry(key, &value.get_item(key)?, depth + 1)).collect(), '}')
+                ('{', keys.iter().map(|key| self.entry(key, &value.get_item(key)?, depth + 1)).collect(), "}")
             }
             _ => return (self.scalar)(value),
         };
         let items = items?;
+        let indent = self.indent.as_ref().map_or(0, |indent| indent.len().saturating_mul(depth + 1));
+        meter::charge(items.len() + 1, indent.saturating_add(self.separators[0].len()))?;
+        meter::charge(1, items.iter().map(String::len).sum())?;
         let line = |depth| match &self.indent {
             Some(indent) if !items.is_empty() => format!("\n{}", indent.repeat(depth)),
             _ => String::new(),
@@ -99,7 +152,8 @@ impl Layout {
     }
 
     fn entry(&self, key: &Value, value: &Value, depth: usize) -> Result<String, Error> {
-        let quote = if self.text_keys && key.as_str().is_none() { "\"" } else { "" };
+        meter::charge(1, self.separators[1].len())?;
+        let quote = if self.is_json && key.as_str().is_none() { "\"" } else { "" };
         Ok(format!("{quote}{}{quote}{}{}", self.write(key, depth)?, self.separators[1], self.write(value, depth)?))
     }
 }

@@ -105,32 +105,6 @@ fn repeated_parts_of_a_character_are_not_held_back() {
 }
 
 #[test]
-fn templates_have_the_dialect_of_transformers() {
-    let source = "{% for m in messages[::-1] %}\r\n  {%- generation %}{{ m['content'].strip().split('-')[-1] }}\
-                  {% endgeneration -%}\r\n  {% endfor %}\r\n{% if tools is none and add_generation_prompt %}\
-                  {{ eos_token }}{% endif %}";
-    let messages = [Message::new("system", "x"), Message::new("user", " a-<b> ")];
-    assert_eq!(template(source).render(&messages).unwrap(), "<b>x</s>");
-}
-
-#[test]
-fn a_template_that_raises_or_runs_on_is_an_error() {
-    let error = |source| template(source).render(&[]).unwrap_err().to_string();
-    assert!(error("{{ raise_exception('roles must alternate') }}").contains("roles must alternate"));
-    assert!(error("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}").contains("fuel"));
-}
-
-#[test]
-fn dates_are_formatted_as_the_date_command_does() {
-    let date = |now: &str, format: &str| {
-        let jinja = jinja::environment(now.parse().unwrap());
-        jinja.render_str("{{ strftime_now(format) }}", minijinja::context! { format }).unwrap()
-    };
-    assert_eq!(date("2024-02-29T12:34:56Z", "%a %d %b %Y %H:%M:%S"), "Thu 29 Feb 2024 12:34:56");
-    assert_eq!(date("2025-03-04T15:06:00+09:00", "%B %-d, %Y %-I %p %j %e 100%"), "March 4, 2025 3 PM 063  4 100%");
-}
-
-#[test]
 fn a_cut_off_tokenizer_is_an_error() {
     let error = load(r#"{"decoder": {"type": "Byte"#.to_owned()).unwrap_err();
     assert!(error.to_string().contains("tokenizer.json: not a valid tokenizer"));

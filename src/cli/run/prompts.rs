@@ -29,12 +29,6 @@ pub(super) enum Prompt {
     Ids(Vec<u32>),
 }
 
-impl Prompt {
-    pub(super) fn text(&mut self) -> Option<&mut String> {
-        if let Self::Text(text) = self { Some(text) } else { None }
-    }
-}
-
 enum Source {
     Given(Prompt),
     File(PathBuf),

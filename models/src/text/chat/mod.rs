@@ -1,14 +1,16 @@
 //! Chat templates, rendered as `transformers` renders them.
 
+mod conversation;
+
 use std::collections::BTreeMap;
 
-use minijinja::context;
 use opsel_ops::{Error, Result};
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use self::conversation::{Conversation, Message};
+use super::jinja::Program;
 use super::settings::Settings;
-use super::{CHAT_TEMPLATE, TOKENIZER_CONFIG, jinja};
+use super::{CHAT_TEMPLATE, TOKENIZER_CONFIG};
 use crate::files::{Config, Files};
 
 /// What a template may write of its own. The longest real ones write a few thousand bytes.
@@ -17,28 +19,12 @@ const OWN_BYTES: usize = 1 << 18;
 const MESSAGE_BYTES: usize = 1 << 10;
 const GROWTH: usize = 8;
 
-/// One turn of a conversation.
-#[derive(Clone, Debug, Serialize)]
-pub struct Message {
-    role: String,
-    content: String,
-}
-
-impl Message {
-    /// A turn by `role`, which is usually `system`, `user` or `assistant`.
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
-    }
-}
-
-/// A checkpoint's Jinja chat template. It can reach no file and no code, and its instructions are counted.
-///
-/// A single instruction can still exhaust the memory or the stack. To render a stranger's template, serialise it to a
-/// process of the same program that has limits, as `opsel run` does.
-#[derive(Debug, Serialize, Deserialize)]
+/// A checkpoint's Jinja chat template. It can reach no file and no code, and its work is counted and limited, so a
+/// stranger's template is safe to render.
+#[derive(Debug)]
 pub struct ChatTemplate {
     file: String,
-    source: String,
+    program: Program,
     /// `bos_token` and its kin.
     special_tokens: BTreeMap<String, String>,
 }
@@ -62,25 +48,45 @@ impl ChatTemplate {
 
     /// Errors call the template `file`. `special_tokens` maps `bos_token` and its kin to their text.
     pub(crate) fn new(file: String, source: &str, special_tokens: BTreeMap<String, String>) -> Self {
-        Self { file, source: jinja::portable(source), special_tokens }
+        Self { file, program: Program::new(source), special_tokens }
+    }
+
+    /// The Jinja source.
+    pub fn source(&self) -> &str {
+        self.program.source()
+    }
+
+    /// The text of the token that the template calls `name`, such as `bos_token`.
+    pub fn special_token(&self, name: &str) -> Option<&str> {
+        self.special_tokens.get(name).map(String::as_str)
     }
 
     /// The prompt for `messages`, ending where the assistant answers.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
-        let special_tokens = minijinja::Value::from_serialize(&self.special_tokens);
-        let variables =
-            context! { messages, add_generation_prompt => true, tools => (), documents => (), ..special_tokens };
-        let text = jinja::environment(chrono::Local::now().into()).render_str(&self.source, variables);
+        self.render_conversation(&Conversation::of(messages))
+    }
+
+    /// The prompt for a conversation, to be read. For its ids use
+    /// [`Tokenizer::encode_conversation`](crate::Tokenizer::encode_conversation), which can tell the template's special
+    /// tokens from a message that spells one.
+    pub fn render_conversation(&self, conversation: &Conversation) -> Result<String> {
+        let mut variables: serde_json::Map<_, _> =
+            self.special_tokens.iter().map(|(name, text)| (name.clone(), text.as_str().into())).collect();
+        variables.extend(conversation.variables()?);
+        let variables = Value::Object(variables);
+        let bytes = variables.to_string().len();
+        let text = self.program.render(minijinja::Value::from_serialize(&variables), bytes);
         let text = text.map_err(|error| self.error(&error).with_source(error))?;
-        let limit = messages.iter().fold(OWN_BYTES, |sum, turn| sum + MESSAGE_BYTES + GROWTH * turn.content.len());
+        let limit = OWN_BYTES + MESSAGE_BYTES * conversation.len() + GROWTH * bytes;
         if text.len() > limit {
             return Err(self.error(format!("it wrote {} bytes, and the limit for this chat is {limit}", text.len())));
         }
-        Ok(text)
+        conversation
+            .cut(text)
+            .ok_or_else(|| self.error("it does not write the last message, which was to be continued"))
     }
 
-    /// An input error that reads "FILE: the chat template failed: PROBLEM".
-    pub fn error(&self, problem: impl std::fmt::Display) -> Error {
+    fn error(&self, problem: impl std::fmt::Display) -> Error {
         Error::input(format!("{}: the chat template failed: {:.2000}", self.file, problem.to_string()))
     }
 }

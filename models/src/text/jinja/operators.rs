@@ -1,0 +1,111 @@
+//! The filters that stand for operators in a rewritten template.
+
+use minijinja::value::{Value, ValueKind};
+use minijinja::{Environment, Error};
+
+use super::meter::{self, ITEM};
+use crate::text::python::{self, Tuple, invalid};
+
+pub(super) fn add_to(jinja: &mut Environment) {
+    jinja.add_filter("_read", |value: Value| meter::read(&value).map(|_| value));
+    jinja.add_filter("_stored", |value: Value| meter::require_data(&value).map(|()| value));
+    jinja.add_filter("_iterated", |value: Value| {
+        python::require_iterable(&value).and_then(|()| meter::glance(&value)).map(|()| value)
+    });
+    jinja.add_filter("_tuple", Tuple::of);
+    jinja.add_filter("_item", |value: &Value, key: &Value| {
+        meter::glance(value)?;
+        meter::read(key)?;
+        value.get_item(key)
+    });
+    jinja.add_filter("_concat", |left: &Value, right: &Value| {
+        meter::read(left)?;
+        meter::read(right)?;
+        Ok::<_, Error>(python::text(left)? + &python::text(right)?)
+    });
+    jinja.add_filter("_add", add);
+    jinja.add_filter("_multiply", multiply);
+    jinja.add_filter("_slice", slice);
+}
+
+fn add(left: &Value, right: &Value) -> Result<Value, Error> {
+    meter::read(left)?;
+    meter::read(right)?;
+    match (left.as_str(), right.as_str()) {
+        (Some(left), Some(right)) => Ok([left, right].concat().into()),
+        _ if is_list(left) && is_list(right) => Ok(like(left, left.try_iter()?.chain(right.try_iter()?).collect())),
+        _ => arithmetic("+", [left, right], i64::checked_add, |left, right| left + right),
+    }
+}
+
+fn multiply(left: &Value, right: &Value) -> Result<Value, Error> {
+    let repeats = |value: &Value| value.as_str().is_some() || is_list(value);
+    let (repeated, times) = if repeats(right) { (right, left) } else { (left, right) };
+    let Some(times) = integer(times).filter(|_| repeats(repeated)) else {
+        return arithmetic("*", [left, right], i64::checked_mul, |left, right| left * right);
+    };
+    let times = usize::try_from(times).unwrap_or(0);
+    if let Some(text) = repeated.as_str() {
+        return meter::charge(times, text.len()).map(|()| text.repeat(times).into());
+    }
+    meter::charge(times, meter::read(repeated)?)?;
+    let items: Vec<_> = repeated.try_iter()?.collect();
+    Ok(like(repeated, items.iter().cycle().take(items.len() * times).cloned().collect()))
+}
+
+fn arithmetic(
+    sign: &str,
+    operands: [&Value; 2],
+    exact: fn(i64, i64) -> Option<i64>,
+    rounded: fn(f64, f64) -> f64,
+) -> Result<Value, Error> {
+    let float = |value: &Value| match integer(value) {
+        Some(integer) => Some(integer as f64),
+        None => f64::try_from(value.clone()).ok().filter(|_| !value.is_integer()),
+    };
+    match (operands.map(integer), operands.map(float)) {
+        ([Some(left), Some(right)], _) => {
+            exact(left, right).map(Value::from).ok_or_else(|| invalid("a number overflows"))
+        }
+        (_, [Some(left), Some(right)]) => Ok(rounded(left, right).into()),
+        _ => Err(invalid(format!("cannot use {sign} on {} and {}", operands[0].kind(), operands[1].kind()))),
+    }
+}
+
+/// `value[start:stop:step]`
+fn slice(value: &Value, start: Option<i64>, stop: Option<i64>, step: Option<i64>) -> Result<Value, Error> {
+    let len = value.len().filter(|_| value.kind() != ValueKind::Map);
+    let len = len.ok_or_else(|| invalid(format!("cannot slice a value of type {}", value.kind())))? as i64;
+    let step = Some(step.unwrap_or(1)).filter(|&step| step != 0).ok_or_else(|| invalid("a slice's step is zero"))?;
+    let (first, last) = if step > 0 { (0, len) } else { (len - 1, -1) };
+    let place = |index: i64| (if index < 0 { index + len } else { index }).clamp(first.min(last), first.max(last));
+    let (start, stop) = (start.map_or(first, place), stop.map_or(last, place));
+    let (skip, span) = ((start - first).unsigned_abs() as usize, ((stop - start) * step.signum()).max(0) as usize);
+    let stride = step.unsigned_abs() as usize;
+    if let Some(text) = value.as_str() {
+        meter::glance(value)?;
+        let ordered: String = if step > 0 { text.to_owned() } else { text.chars().rev().collect() };
+        return Ok(ordered.chars().skip(skip).take(span).step_by(stride).collect::<String>().into());
+    }
+    meter::charge(span, ITEM)?;
+    let item = |offset: usize| value.get_item_by_index((start + offset as i64 * step.signum()) as usize);
+    Ok(like(value, (0..span).step_by(stride).map(item).collect::<Result<_, _>>()?))
+}
+
+/// Python counts a boolean as one.
+fn integer(value: &Value) -> Option<i64> {
+    if value.kind() == ValueKind::Bool {
+        Some(value.is_true().into())
+    } else {
+        value.as_i64().filter(|_| value.is_integer())
+    }
+}
+
+fn is_list(value: &Value) -> bool {
+    matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable)
+}
+
+/// A tuple if `model` is one, or else a list.
+fn like(model: &Value, items: Vec<Value>) -> Value {
+    if Tuple::is(model) { Value::from_object(Tuple(items)) } else { items.into() }
+}
