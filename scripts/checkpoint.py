@@ -147,7 +147,7 @@ def dequantise(
     byte, shift = torch.arange(8) * bits // 8, (torch.arange(8) * bits % 8).int()
     levels = ((eights[:, byte] | eights[:, byte + 1] << 8) >> shift) & ((1 << bits) - 1)
     groups = levels.reshape(*scales.shape, -1).float()
-    return (groups * scales.float()[..., None] + biases.float()[..., None]).flatten(1)
+    return (groups * scales.float()[..., None] + biases.float()[..., None]).flatten(-2)
 
 
 def dense_weights(folder: Path, quantization: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -161,7 +161,17 @@ def dense_weights(folder: Path, quantization: dict[str, Any]) -> dict[str, torch
         scales, biases = tensors.pop(f"{module}.scales"), tensors.pop(f"{module}.biases")
         weight = f"{module}.weight"
         tensors[weight] = dequantise(tensors[weight], scales, biases, scheme["bits"])
-    return {name: tensor.float() for name, tensor in tensors.items()}
+    return {name: it.float() for stored in tensors.items() for name, it in by_expert(*stored)}
+
+
+def by_expert(name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+    """A tensor as it is, or the experts that mlx-lm has stacked in it, under their own names."""
+    block, is_stack, projection = name.removesuffix(".weight").partition(".switch_mlp.")
+    if not is_stack:
+        return [(name, tensor)]
+    if block.endswith("block_sparse_moe"):
+        projection = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}[projection]
+    return [(f"{block}.experts.{n}.{projection}.weight", it) for n, it in enumerate(tensor)]
 
 
 def build_model(
