@@ -38,7 +38,7 @@ pub use checkpoint::{Checkpoint, GgufTensor, GgufTranslation};
 pub use engine::{Batch, Completion, Engine, EngineOptions, FinishReason, Request, Sampling, Token, Usage};
 pub use files::{Config, decode_text};
 pub use layers::{
-    Attention, CausalConvolution, LayerState, Linear, Norm, Rope, RopeConfig, RopePath, Rotary, TokenEmbedding,
+    Attention, Bias, CausalConvolution, LayerState, Linear, Norm, Rope, RopeConfig, RopePath, Rotary, TokenEmbedding,
 };
 pub use loader::Loader;
 pub use op_counts::{OpCount, OpCounts};

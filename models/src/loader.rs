@@ -3,10 +3,10 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
-use opsel_ops::{Context, Error, HostTensor, HostWeight, Op, Result, Shape, Site, Weight, WeightRole};
+use opsel_ops::{Context, Error, ErrorKind, HostTensor, HostWeight, Op, Result, Shape, Site, Weight, WeightRole};
 
 use crate::{
-    Attention, CausalConvolution, Checkpoint, LayerState, Linear, Norm, Rope, RopeConfig, RopePath, Stored,
+    Attention, Bias, CausalConvolution, Checkpoint, LayerState, Linear, Norm, Rope, RopeConfig, RopePath, Stored,
     TokenEmbedding,
 };
 
@@ -65,6 +65,16 @@ impl<'a> Loader<'a> {
         self.checkpoint.weights().tensors().get(name).is_some()
     }
 
+    /// Whether it stores the matrix of `module`, dense or in any packed form.
+    pub fn has_matrix(&self, module: &str) -> bool {
+        ["", ".weight", "_blocks"].iter().any(|suffix| self.has_tensor(&format!("{module}{suffix}")))
+    }
+
+    /// The dimensions of the tensor of this full name, if it is stored.
+    pub fn dims(&self, name: &str) -> Option<&[usize]> {
+        self.checkpoint.weights().tensors().get(name).map(|tensor| &tensor.shape[..])
+    }
+
     /// The matrix of `module`, dense or quantised as it is stored.
     pub fn matrix(&self, module: &str, shape: Shape, role: WeightRole) -> Result<Weight> {
         self.weight(&self.stored_matrix(module, shape)?, role)
@@ -88,6 +98,9 @@ impl<'a> Loader<'a> {
 
     /// The same for a module whose tensors stack `count` matrices, such as experts. They come one below the other.
     pub fn stored_matrices(&self, module: &str, count: usize, shape: Shape) -> Result<Stored> {
+        if self.has_tensor(module) {
+            return self.stored(module, &[count, shape.rows(), shape.cols()]);
+        }
         self.stack(module, Some(count), shape)
     }
 
@@ -99,12 +112,22 @@ impl<'a> Loader<'a> {
     /// Puts `stored` on the device.
     pub fn weight(&self, stored: &Stored, role: WeightRole) -> Result<Weight> {
         (self.proceed)()?;
-        self.context.weight(stored.host.clone(), role)
+        self.context.weight(stored.host.clone(), role).map_err(|error| match error.kind() {
+            ErrorKind::Input => stored.error(&format!("cannot have the role {role:?}: {error}")).with_source(error),
+            _ => error,
+        })
     }
 
     /// Says that the tensor of this full name, if it is stored, has no part in the model, as with a saved causal mask.
     pub fn ignore(&self, name: &str) {
         self.read.borrow_mut().insert(name.to_owned());
+    }
+
+    /// The same for every tensor of `module`.
+    pub fn ignore_module(&self, module: &str) {
+        let prefix = format!("{module}.");
+        let stored = self.checkpoint.weights().tensors().names().filter(|name| name.starts_with(&prefix));
+        stored.map(str::to_owned).chain([format!("{prefix}weight")]).for_each(|name| self.ignore(&name));
     }
 
     /// A table of `features` values for each token of the vocabulary.
@@ -131,12 +154,20 @@ impl<'a> Loader<'a> {
             if bias.shape() != row {
                 return Err(Error::input(format!("{site}: the bias is {}, expected {row}", bias.shape())));
             }
-            Ok((
-                self.site(format!("{site}.bias"))?,
-                self.context.upload(&HostTensor::from_f32(row, bias.host.floats())?)?,
-            ))
+            self.bias(&format!("{site}.bias"), bias)
         };
         Ok(Linear::new(self.site(site)?, self.weight(weight, WeightRole::Matmul)?, bias.map(add).transpose()?))
+    }
+
+    /// A bias from a `row`.
+    pub fn bias(&self, site: &str, row: &Stored) -> Result<Bias> {
+        if row.shape().rows() != 1 {
+            return Err(row.error(&format!("cannot be the bias at {site}, which is one row")));
+        }
+        Ok(Bias {
+            site: self.site(site)?,
+            row: self.context.upload(&HostTensor::from_f32(row.shape(), row.values())?)?,
+        })
     }
 
     /// An RMS norm over each group of `len` features.
@@ -146,13 +177,16 @@ impl<'a> Loader<'a> {
 
     /// An RMS norm from a `weight` of one row.
     pub fn norm_of(&self, site: &str, weight: &Stored, epsilon: f32) -> Result<Norm> {
-        Ok(Norm::rms(self.site(site)?, self.weight(weight, WeightRole::Vector)?, epsilon))
+        if weight.shape().rows() != 1 {
+            return Err(weight.error(&format!("cannot be the weight of the norm at {site}, which is one row")));
+        }
+        Norm::new(self.context, site, self.weight(weight, WeightRole::Vector)?, None, epsilon)
     }
 
     /// A layer norm over rows of `len` features, with its `.bias`.
     pub fn layer_norm(&self, site: &str, module: &str, len: usize, epsilon: f32) -> Result<Norm> {
         let part = |name: &str| self.vector(&format!("{module}.{name}"), len);
-        Ok(Norm::layer(self.site(site)?, part("weight")?, part("bias")?, epsilon))
+        Norm::new(self.context, site, part("weight")?, Some(part("bias")?), epsilon)
     }
 
     /// A rotary embedding for layers to share. The engine builds its table, as long as the work needs.

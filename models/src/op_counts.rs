@@ -69,6 +69,21 @@ impl OpCounts {
         Self { alternatives: other.alternatives.into_iter().flat_map(extended).collect() }
     }
 
+    /// These calls `count` times over, as for that many layers.
+    pub fn times(self, count: usize) -> Self {
+        let times = |calls: u64| calls * count as u64;
+        self.map(|it| OpCount {
+            per_pass: times(it.per_pass),
+            per_logits_pass: times(it.per_logits_pass),
+            at_set_up: times(it.at_set_up),
+        })
+    }
+
+    /// The same calls, made only in the passes that yield logits.
+    pub fn only_for_logits(self) -> Self {
+        self.map(|it| OpCount { per_pass: 0, per_logits_pass: it.per_pass + it.per_logits_pass, ..it })
+    }
+
     /// Either these calls or those of `other`.
     pub fn or(mut self, other: Self) -> Self {
         self.alternatives.extend(other.alternatives);
@@ -84,6 +99,14 @@ impl OpCounts {
     pub fn only_on(mut self, path: RopePath) -> Self {
         self.alternatives.retain(|alternative| alternative.path.is_none_or(|own| own == path));
         self.alternatives.iter_mut().for_each(|alternative| alternative.path = Some(path));
+        self
+    }
+
+    fn map(mut self, change: impl Fn(OpCount) -> OpCount) -> Self {
+        for alternative in &mut self.alternatives {
+            alternative.counts.values_mut().for_each(|count| *count = change(*count));
+            alternative.counts.retain(|_, count| *count != OpCount::default());
+        }
         self
     }
 

@@ -9,6 +9,8 @@ use crate::files::Mapping;
 
 /// A rearranged tensor of at least this many bytes is kept in a file.
 const SPILL_BYTES: usize = 256 << 10;
+/// The load that only checks shapes does not compute one of at least this many.
+const DRY_BYTES: usize = 32 << 10;
 
 /// A checkpoint's tensor as a matrix on the host, dense or packed, from [`Loader::stored`](crate::Loader::stored) or
 /// [`Loader::stored_matrix`](crate::Loader::stored_matrix). It is cheap to clone.
@@ -25,6 +27,22 @@ pub struct Stored {
 }
 
 impl Stored {
+    /// A matrix of these values, row by row, for a weight that the checkpoint does not store.
+    pub fn from_values(shape: Shape, values: Vec<f32>) -> Result<Self> {
+        let host = HostWeight::Dense(HostTensor::from_f32(shape, values)?);
+        Ok(Self { host, names: vec!["(computed)".to_owned()], dry: false })
+    }
+
+    /// A matrix that holds `value` everywhere.
+    pub fn constant(shape: Shape, value: f32) -> Result<Self> {
+        Self::from_values(shape, vec![value; shape.elements()])
+    }
+
+    /// Its values, row by row. Those of a large rearranged tensor are zeros in the load that only checks shapes.
+    pub fn values(&self) -> Vec<f32> {
+        self.host.floats()
+    }
+
     /// Its rows and columns.
     pub fn shape(&self) -> Shape {
         self.host.shape()
@@ -35,12 +53,80 @@ impl Stored {
         if rows.is_empty() || rows.end > self.shape().rows() {
             return Err(self.error(&format!("has no rows {rows:?}")));
         }
+        if let HostWeight::Ggml(blocks) = &self.host {
+            return Ok(self.with_host(HostWeight::Ggml(blocks.select_rows(rows)?)));
+        }
         let slice = |part: &HostTensor| {
             let (cols, dtype) = (part.shape().cols(), part.dtype());
             let bytes = part.bytes().slice(rows.start * cols * dtype.size()..rows.end * cols * dtype.size())?;
             HostTensor::new(Shape::new(rows.len(), cols), dtype, bytes)
         };
         self.with_parts(self.parts()?.into_iter().map(slice).collect::<Result<_>>()?)
+    }
+
+    /// These of its rows, in this order. `(0..rows).step_by(2)` gives every other one.
+    pub fn pick_rows(&self, rows: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let rows = Vec::from_iter(rows);
+        match rows.iter().max() {
+            None => return Err(self.error("cannot give a matrix with no rows")),
+            Some(&last) if last >= self.shape().rows() => return Err(self.error(&format!("has no row {last}"))),
+            Some(_) => {}
+        }
+        if rows.windows(2).all(|pair| pair[1] == pair[0] + 1) {
+            return self.rows(rows[0]..rows[0] + rows.len());
+        }
+        if let HostWeight::Ggml(blocks) = &self.host {
+            return Ok(self.with_host(HostWeight::Ggml(blocks.select_rows(rows)?)));
+        }
+        let pick = |part: &HostTensor| {
+            let (cols, size) = (part.shape().cols(), part.shape().cols() * part.dtype().size());
+            self.make(Shape::new(rows.len(), cols), part.dtype(), || {
+                Vec::from_iter(rows.iter().map(|row| &part.bytes()[row * size..][..size])).concat()
+            })
+        };
+        let picked = self.parts()?.into_iter().map(pick).collect::<Result<_>>()?;
+        self.host.release();
+        self.with_parts(picked)
+    }
+
+    /// These of its columns. A packed matrix can be cut only between its groups.
+    pub fn columns(&self, columns: Range<usize>) -> Result<Self> {
+        let all = self.shape().cols();
+        if columns.is_empty() || columns.end > all {
+            return Err(self.error(&format!("has no columns {columns:?}")));
+        }
+        let cut = |part: &HostTensor| {
+            let (cols, size) = (part.shape().cols(), part.dtype().size());
+            if [columns.start, columns.end].iter().any(|edge| !(edge * cols).is_multiple_of(all)) {
+                return Err(self.error(&format!("is packed in groups, which the columns {columns:?} would cut")));
+            }
+            let [start, end] = [columns.start, columns.end].map(|edge| edge * cols / all);
+            self.make(Shape::new(part.shape().rows(), end - start), part.dtype(), || {
+                Vec::from_iter(part.bytes().chunks(cols * size).map(|row| &row[start * size..end * size])).concat()
+            })
+        };
+        let cut = self.parts()?.into_iter().map(cut).collect::<Result<_>>()?;
+        self.host.release();
+        self.with_parts(cut)
+    }
+
+    /// The same values, row by row, in another shape. It must be dense.
+    pub fn reshaped(&self, shape: Shape) -> Result<Self> {
+        match &self.host {
+            HostWeight::Dense(tensor) if shape.elements() == self.shape().elements() => {
+                self.with_parts(vec![HostTensor::new(shape, tensor.dtype(), tensor.bytes().clone())?])
+            }
+            _ => Err(self.error(&format!("cannot be reshaped to {shape}"))),
+        }
+    }
+
+    /// A packed matrix in `f32`, which can be rearranged in any way. A dense one stays as it is.
+    pub fn widened(&self) -> Result<Self> {
+        if matches!(self.host, HostWeight::Dense(_)) {
+            return Ok(self.clone());
+        }
+        let bytes = || self.values().into_iter().flat_map(f32::to_le_bytes).collect();
+        Ok(self.with_host(HostWeight::Dense(self.make(self.shape(), DType::F32, bytes)?)))
     }
 
     /// The rows of all `pieces`, in order. They must have one format and one length of row.
@@ -121,13 +207,17 @@ impl Stored {
             }
             _ => HostWeight::Dense(part(0)),
         };
-        Ok(Self { host, names: self.names.clone(), dry: self.dry })
+        Ok(self.with_host(host))
+    }
+
+    fn with_host(&self, host: HostWeight) -> Self {
+        Self { host, names: self.names.clone(), dry: self.dry }
     }
 
     fn make(&self, shape: Shape, dtype: DType, bytes: impl FnOnce() -> Vec<u8>) -> Result<HostTensor> {
         let bytes = match shape.elements() * dtype.size() {
+            len @ DRY_BYTES.. if self.dry => Bytes::deferred(len, move || vec![0u8; len]),
             ..SPILL_BYTES => Bytes::new(bytes()),
-            len if self.dry => Bytes::new(vec![0u8; len]),
             _ => spill(&bytes()).map_err(|error| {
                 let folder = std::env::temp_dir();
                 self.error(&format!("cannot be rearranged in {}: {error}; TMPDIR sets that folder", folder.display()))
@@ -136,7 +226,7 @@ impl Stored {
         HostTensor::new(shape, dtype, bytes)
     }
 
-    fn error(&self, problem: &str) -> Error {
+    pub(crate) fn error(&self, problem: &str) -> Error {
         Error::input(format!("tensor {}, which is {:?}, {problem}", self.names.join(" + "), self.host))
     }
 }
@@ -183,6 +273,33 @@ mod tests {
             let expected = (0..cols).flat_map(|col| (0..rows).map(move |row| ((row * cols + col) % 251) as f32));
             assert_eq!((turned.shape(), turned.host.floats()), (Shape::new(cols, rows), expected.collect()));
             assert_eq!(turned.host.size_in_bytes(), (rows * cols * dtype.size()) as u64);
+        }
+    }
+
+    #[test]
+    fn rows_and_columns_are_picked_from_dense_and_packed_matrices() {
+        let dense = stored(HostWeight::Dense(counting(4, 3, DType::BF16)));
+        assert_eq!(dense.pick_rows((1..4).step_by(2)).unwrap().values(), [3.0, 4.0, 5.0, 9.0, 10.0, 11.0]);
+        assert_eq!(dense.columns(1..2).unwrap().values(), [1.0, 4.0, 7.0, 10.0]);
+        assert_eq!(dense.reshaped(Shape::new(2, 6)).unwrap().columns(4..6).unwrap().values(), [4.0, 5.0, 10.0, 11.0]);
+
+        let codes = HostTensor::from_u32(Shape::new(2, 8), (1..17).map(|at| 0x0357_9bdf * at).collect()).unwrap();
+        let affine = AffineWeight::new(codes, counting(2, 2, DType::BF16), counting(2, 2, DType::BF16), 4, 32);
+        let packed = stored(HostWeight::Affine(affine.unwrap()));
+        let (all, corner) = (packed.values(), packed.pick_rows([1, 0]).unwrap().columns(32..64).unwrap());
+        assert_eq!(format!("{:?}", corner.host), "q4/32[2, 32]");
+        assert_eq!(corner.values(), [&all[96..], &all[32..64]].concat());
+        assert_eq!(packed.widened().unwrap().transposed().unwrap().values()[..2], [all[0], all[64]]);
+
+        for (result, cause) in [
+            (packed.columns(0..16), "would cut"),
+            (packed.reshaped(Shape::new(4, 32)), "cannot be reshaped"),
+            (dense.reshaped(Shape::new(5, 2)), "cannot be reshaped"),
+            (dense.pick_rows([0, 4]), "has no row 4"),
+            (dense.pick_rows([]), "no row"),
+            (dense.columns(2..4), "has no columns 2..4"),
+        ] {
+            assert!(result.unwrap_err().to_string().contains(cause), "{cause}");
         }
     }
 

@@ -1,32 +1,55 @@
 use opsel_ops::extended::{ExpertMatmul, ExpertMatmulArgs, MixExperts, MixExpertsArgs, RouteExperts, RouteExpertsArgs};
-use opsel_ops::{Result, SiluAndMul, SiluAndMulArgs, Site, Tensor, Weight};
+use opsel_ops::{Result, Site, Tensor, Weight};
 
-use crate::{Linear, Loader};
+use super::activation::{Activation, Gate};
+use crate::{Linear, Loader, OpCounts};
 
 /// Gated MLPs, of which each token passes the few that a router chooses. The choice stays on the device, and the calls
-/// are the same whatever it is: the router's, one [`RouteExperts`], three [`ExpertMatmul`], one [`SiluAndMul`] and one
-/// [`MixExperts`].
+/// are the same whatever it is.
 pub struct Mixture {
     router: Linear,
     route: Site<RouteExperts>,
     chosen: usize,
+    sigmoid_bias: Option<Weight>,
+    groups: Option<(usize, usize)>,
     /// Gate, up and down.
     projections: [(Site<ExpertMatmul>, Vec<Weight>); 3],
-    activation: Site<SiluAndMul>,
+    biases: Option<[Weight; 3]>,
+    activation: Gate,
     mix: Site<MixExperts>,
     normalise: bool,
+    scales: Option<Weight>,
 }
 
 impl Mixture {
+    /// The calls of a block with this activation, whose router has a bias or none.
+    pub fn op_counts(activation: Activation, router_bias: bool) -> OpCounts {
+        let counts = Linear::op_counts(router_bias).and(activation.op_counts());
+        counts.per_pass::<RouteExperts>(1).per_pass::<ExpertMatmul>(3).per_pass::<MixExperts>(1)
+    }
+
     /// A block with sites under `prefix`, from every expert's gate, up and down weights. With `normalise` the
-    /// probabilities of a token's `chosen` experts sum to 1.
+    /// probabilities of a token's `chosen` experts sum to 1. Its activation is SiLU.
     pub fn new(
+        loader: &Loader<'_>,
+        prefix: &str,
+        router: Linear,
+        weights: [Vec<Weight>; 3],
+        chosen: usize,
+        normalise: bool,
+    ) -> Result<Self> {
+        Self::with_activation(loader, prefix, router, weights, chosen, normalise, Activation::Silu)
+    }
+
+    /// The same with any activation.
+    pub fn with_activation(
         loader: &Loader<'_>,
         prefix: &str,
         router: Linear,
         [gates, ups, downs]: [Vec<Weight>; 3],
         chosen: usize,
         normalise: bool,
+        activation: Activation,
     ) -> Result<Self> {
         let name = |site: &str| format!("{prefix}.{site}");
         let projection = |site, weights| loader.site(name(site)).map(|site| (site, weights));
@@ -34,26 +57,53 @@ impl Mixture {
             router,
             route: loader.site(name("route"))?,
             chosen,
+            sigmoid_bias: None,
+            groups: None,
             projections: [
                 projection("gate_proj", gates)?,
                 projection("up_proj", ups)?,
                 projection("down_proj", downs)?,
             ],
-            activation: loader.site(name("activation"))?,
+            biases: None,
+            activation: activation.load(loader, name("activation"))?,
             mix: loader.site(name("mix"))?,
             normalise,
+            scales: None,
         })
+    }
+
+    /// Adds biases to the gate, up and down projections. Each is a vector that holds those of every expert in turn.
+    pub fn with_biases(self, biases: [Weight; 3]) -> Self {
+        Self { biases: Some(biases), ..self }
+    }
+
+    /// Weighs experts by the sigmoid of their logits, and chooses them by that plus `bias`. With `groups`, which is a
+    /// number of equal runs of experts and how many of them are kept, only those of the best runs are chosen.
+    pub fn with_sigmoid_routing(self, bias: Weight, groups: Option<(usize, usize)>) -> Self {
+        Self { sigmoid_bias: Some(bias), groups, ..self }
+    }
+
+    /// Multiplies each expert's share by its entry in this vector.
+    pub fn with_scales(self, scales: Weight) -> Self {
+        Self { scales: Some(scales), ..self }
     }
 
     /// The block's output for `x`.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let logits = self.router.forward(x)?;
-        let ids = self.route.call(RouteExpertsArgs::new(&logits, self.chosen))?;
-        let [gate, up, down] = self.projections.each_ref().map(|(site, experts)| {
-            let ids = &ids;
-            move |x: &Tensor| site.call(ExpertMatmulArgs::new(x, experts, ids))
+        self.forward_routed_by(x, x)
+    }
+
+    /// The output for `x` of the experts that the router chooses for `routed`.
+    pub fn forward_routed_by(&self, x: &Tensor, routed: &Tensor) -> Result<Tensor> {
+        let (logits, bias) = (self.router.forward(routed)?, self.sigmoid_bias.as_ref());
+        let route = RouteExpertsArgs::new(&logits, self.chosen).with_sigmoid_bias(bias).with_groups(self.groups);
+        let ids = &self.route.call(route)?;
+        let [gate, up, down] = [0, 1, 2].map(|part| {
+            let ((site, experts), biases) = (&self.projections[part], self.biases.as_ref().map(|all| &all[part]));
+            move |x: &Tensor| site.call(ExpertMatmulArgs::new(x, experts, ids).with_biases(biases))
         });
-        let outputs = down(&self.activation.call(SiluAndMulArgs::new(&gate(x)?, &up(x)?))?)?;
-        self.mix.call(MixExpertsArgs::new(&outputs, &logits, &ids, self.normalise))
+        let outputs = down(&(self.activation)(&gate(x)?, &up(x)?)?)?;
+        let mix = MixExpertsArgs::new(&outputs, &logits, ids, self.normalise);
+        self.mix.call(mix.with_sigmoid(bias.is_some()).with_scales(self.scales.as_ref()))
     }
 }

@@ -2,8 +2,8 @@ use opsel_ops::extended::{Gelu, GeluArgs, GeluForm};
 use opsel_ops::fused::{FusedSite, GatedProjection, GatedProjectionArgs};
 use opsel_ops::{Result, SiluAndMul, SiluAndMulArgs, Site, Tensor};
 
-use super::projections::Linears;
-use crate::Linear;
+use super::Linears;
+use crate::{Linear, OpCounts};
 
 /// `down(silu(gate(x)) * up(x))`.
 pub struct GatedMlp {
@@ -18,6 +18,11 @@ enum Gated {
 }
 
 impl GatedMlp {
+    /// The calls of a block whose three projections all have a `bias`, or none.
+    pub fn op_counts(bias: bool) -> OpCounts {
+        Linear::op_counts(bias).times(3).per_pass::<SiluAndMul>(1)
+    }
+
     /// A block of these layers.
     pub fn new(gate: Linear, up: Linear, activation: Site<SiluAndMul>, down: Linear) -> Result<Self> {
         if gate.has_bias() || up.has_bias() {
@@ -53,6 +58,11 @@ enum GeluInput {
 }
 
 impl GeluMlp {
+    /// The calls of a block that is `gated` or not, and whose projections all have a `bias`, or none.
+    pub fn op_counts(gated: bool, bias: bool) -> OpCounts {
+        Linear::op_counts(bias).times(2 + usize::from(gated)).per_pass::<Gelu>(1)
+    }
+
     /// A block of these layers.
     pub fn new(gate: Option<Linear>, up: Linear, activation: Site<Gelu>, form: GeluForm, down: Linear) -> Result<Self> {
         let input = match gate {

@@ -3,17 +3,19 @@ use opsel_ops::{Error, Result, Tensor};
 
 use crate::Linear;
 
-/// Several layers that read one input.
-pub(super) struct Linears<const N: usize> {
+/// Up to four layers that read one input. A device may run them as one call.
+pub struct Linears<const N: usize> {
     linears: [Linear; N],
     products: FusedSite<Projections>,
 }
 
 impl<const N: usize> Linears<N> {
+    /// A block of these layers, with their calls.
     pub fn new(linears: [Linear; N]) -> Result<Self> {
         Ok(Self { products: FusedSite::new(&linears.each_ref().map(|linear| &linear.site as &dyn Part))?, linears })
     }
 
+    /// Each layer's output for `x`.
     pub fn forward(&self, x: &Tensor) -> Result<[Tensor; N]> {
         let weights = self.linears.each_ref().map(|linear| &linear.weight);
         let mut outputs = <[Tensor; N]>::try_from(self.products.call(ProjectionsArgs::new(x, &weights))?)

@@ -1,7 +1,8 @@
 use opsel_ops::fused::{AddNorm, AddNormArgs, FusedSite};
 use opsel_ops::{Add, AddArgs, Result, Site, Tensor};
 
-use crate::Norm;
+use crate::decoder::NormKind;
+use crate::{Norm, OpCounts};
 
 /// Adds a branch to the residual stream, and normalises the sum for the next branch.
 pub struct ResidualNorm {
@@ -15,6 +16,11 @@ enum Sum {
 }
 
 impl ResidualNorm {
+    /// The calls of a block that is given a branch. The first of a model is given none, and calls only its norm.
+    pub fn op_counts(norm: NormKind) -> OpCounts {
+        Norm::op_counts(norm).per_pass::<Add>(1)
+    }
+
     /// One call of `add`, then one of `norm`.
     pub fn new(add: Site<Add>, norm: Norm) -> Result<Self> {
         let sum = match norm.rms_site() {

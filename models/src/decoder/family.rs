@@ -1,5 +1,7 @@
 //! How a family's decoder differs from Llama's.
 
+use super::LayerInputs;
+
 /// The wiring of a [`Decoder`](super::Decoder). The default is Llama's.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -28,6 +30,16 @@ pub struct Family {
     pub attention_scale: Option<f64>,
     /// What embeddings are multiplied by.
     pub embedding_scale: Option<f64>,
+    /// What each branch is multiplied by before it is added to the residual stream.
+    pub residual_scale: Option<f64>,
+    /// A tensor in each layer whose one value multiplies the stream after that layer.
+    pub layer_scale: Option<&'static str>,
+    /// What logits are multiplied by.
+    pub logit_scale: Option<f64>,
+    /// Logits then become `cap * tanh(logit / cap)`.
+    pub logit_cap: Option<f64>,
+    /// An embedding for each layer, which it adds after its MLP.
+    pub layer_inputs: Option<LayerInputs>,
     /// Whether it [asks for keys and values in `f32`](crate::KvSpec::with_f32).
     pub f32_kv: bool,
     /// A mixture in place of the MLP.
@@ -47,7 +59,7 @@ pub enum NormKind {
     Layer,
 }
 
-/// How attention and the MLP are added to the residual stream.
+/// How the token mixer and the MLP are added to the residual stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Residual {
@@ -56,6 +68,8 @@ pub enum Residual {
     Sequential,
     /// The same, and each one's output passes a norm too. These are the names of those two.
     Sandwich([&'static str; 2]),
+    /// One after the other, with norms on their outputs only. These are the names of those two.
+    NormsAfter([&'static str; 2]),
     /// Both read the layer's input, each through its own norm.
     Parallel,
     /// Both read the layer's input through attention's norm.
@@ -124,7 +138,7 @@ pub struct Names {
     pub final_norm: &'static str,
     /// The projection to logits.
     pub head: &'static str,
-    /// The norm before attention.
+    /// The norm before the token mixer.
     pub attention_norm: &'static str,
     /// The projections of queries, keys and values.
     pub qkv: Qkv,
@@ -142,6 +156,9 @@ pub struct Names {
     pub ignored: &'static [&'static str],
     /// Whether a layer's matrices are stored as `[inputs, outputs]`.
     pub transposed: bool,
+    /// For a family whose [`NormKind::RmsPlusOne`] weights MLX stores with the one added: a convolution in some layer.
+    /// MLX stores that as `[channels, width, 1]`, which tells its checkpoints apart.
+    pub mlx_witness: Option<&'static str>,
 }
 
 impl Default for Names {
@@ -161,6 +178,7 @@ impl Default for Names {
             down: "mlp.down_proj",
             ignored: &[],
             transposed: false,
+            mlx_witness: None,
         }
     }
 }

@@ -1,62 +1,56 @@
-//! What the decoder declares. It is worked out from the config, apart from the code that makes the calls.
+//! What the decoder declares: the calls around its branches, and what those declare for themselves.
 
-use opsel_ops::extended::{ExpertMatmul, Gelu, LayerNorm, MixExperts, PositionEmbedding, RouteExperts, Scale};
-use opsel_ops::{Add, Embedding, GatherRows, Matmul, PagedAttention, ReshapeAndCache, RmsNorm, SiluAndMul};
+use opsel_ops::extended::{PositionEmbedding, Scale, SoftCap};
+use opsel_ops::{Add, Embedding, GatherRows, Matmul};
 
-use super::config::{LayerConfig, MlpConfig};
-use super::{Decoder, Family, NormKind, Positions, Residual, Up};
-use crate::{KvSpec, ModelSpec, OpCounts};
+use super::{Decoder, Family, LayerInputs, Positions, Residual};
+use crate::{ModelSpec, Norm, OpCounts, RopeConfig};
 
 pub(super) fn of(decoder: &Decoder) -> ModelSpec {
-    let Decoder { family, layers, .. } = decoder;
+    let (family, layers) = (&decoder.family, decoder.layers.len());
+    let mut op_counts = ends(family).and(around_branches(family).times(layers));
+    if family.layer_inputs.is_some() {
+        op_counts = op_counts.and(LayerInputs::op_counts(layers, family.norm));
+    }
+    let (mut kv_layers, mut state_layers) = (Vec::new(), Vec::new());
+    let mut ropes: Vec<(RopeConfig, usize)> = Vec::new();
+    for needs in decoder.needs() {
+        op_counts = op_counts.and(needs.op_counts);
+        kv_layers.extend(needs.kv);
+        state_layers.extend(needs.states);
+        if let Some((rope, rotations)) = needs.rope {
+            match ropes.iter_mut().find(|(known, _)| *known == rope) {
+                Some((_, total)) => *total += rotations,
+                None => ropes.push((rope, rotations)),
+            }
+        }
+    }
+    let op_counts = ropes.iter().map(|(rope, rotations)| rope.op_counts(*rotations)).fold(op_counts, OpCounts::and);
+    ModelSpec::new(decoder.vocab_size, decoder.max_positions, kv_layers, op_counts).with_state_layers(state_layers)
+}
+
+/// The calls before the first layer and after the last.
+fn ends(family: &Family) -> OpCounts {
     let learned = usize::from(matches!(family.positions, Positions::Learned(_)));
-    let ends = OpCounts::default()
+    Norm::op_counts(family.norm)
+        .only_for_logits()
         .per_pass::<Embedding>(1)
         .per_pass::<Scale>(family.embedding_scale.is_some().into())
         .per_pass::<PositionEmbedding>(learned)
         .per_pass::<Add>(learned)
         .per_logits_pass::<GatherRows>(1)
-        .per_logits_pass::<RmsNorm>((family.norm != NormKind::Layer).into())
-        .per_logits_pass::<LayerNorm>((family.norm == NormKind::Layer).into())
-        .per_logits_pass::<Matmul>(1);
-    let of_layers = layers.iter().map(|layer| attention_and_norms(family).and(mlp(family, layer.mlp)));
-    let users = |rope: usize| layers.iter().filter(|layer| layer.rope == Some(rope)).count();
-    let of_ropes = decoder.ropes.iter().enumerate().map(|(index, rope)| rope.op_counts(2 * users(index)));
-    let op_counts = of_layers.chain(of_ropes).fold(ends, OpCounts::and);
-
-    let kv = KvSpec::new(decoder.kv_heads, decoder.head_dim).with_f32(family.f32_kv);
-    let kv_layers = layers.iter().map(|&LayerConfig { window, .. }| kv.with_window(window)).collect();
-    ModelSpec::new(decoder.vocab_size, decoder.max_positions, kv_layers, op_counts)
+        .per_logits_pass::<Matmul>(1)
+        .per_logits_pass::<Scale>(family.logit_scale.is_some().into())
+        .per_logits_pass::<SoftCap>(family.logit_cap.is_some().into())
 }
 
-fn attention_and_norms(family: &Family) -> OpCounts {
+/// One layer's norms, and its calls on the residual stream.
+fn around_branches(family: &Family) -> OpCounts {
     let norms = match family.residual {
         Residual::ParallelOneNorm => 1,
-        Residual::Sequential | Residual::Parallel => 2,
+        Residual::Sequential | Residual::Parallel | Residual::NormsAfter(_) => 2,
         Residual::Sandwich(_) => 4,
     };
-    let layer_norms = if family.norm == NormKind::Layer { norms } else { 0 };
-    OpCounts::default()
-        .per_pass::<LayerNorm>(layer_norms)
-        .per_pass::<RmsNorm>(norms - layer_norms + 2 * usize::from(family.qk_norm))
-        .per_pass::<Matmul>(4)
-        .per_pass::<ReshapeAndCache>(1)
-        .per_pass::<PagedAttention>(1)
-        .per_pass::<Add>(2 + 3 * usize::from(family.qkv_bias) + usize::from(family.output_bias))
-}
-
-fn mlp(family: &Family, mlp: MlpConfig) -> OpCounts {
-    let projections = if matches!(family.names.up, Up::Plain(_)) { 2 } else { 3 };
-    let biases = if family.mlp_bias { projections } else { 0 };
-    let dense = OpCounts::default().per_pass::<Matmul>(projections).per_pass::<Add>(biases);
-    match mlp {
-        MlpConfig::Silu { .. } => dense.per_pass::<SiluAndMul>(1),
-        MlpConfig::Gelu { .. } => dense.per_pass::<Gelu>(1),
-        MlpConfig::Mixture { .. } => OpCounts::default()
-            .per_pass::<Matmul>(1)
-            .per_pass::<RouteExperts>(1)
-            .per_pass::<ExpertMatmul>(3)
-            .per_pass::<SiluAndMul>(1)
-            .per_pass::<MixExperts>(1),
-    }
+    let scales = 2 * usize::from(family.residual_scale.is_some()) + usize::from(family.layer_scale.is_some());
+    Norm::op_counts(family.norm).times(norms).per_pass::<Add>(2).per_pass::<Scale>(scales)
 }

@@ -9,7 +9,7 @@ register_architecture!("MistralForCausalLM", "mistral", mistral);
 register_architecture!("MinistralForCausalLM", "ministral", mistral);
 register_architecture!("MixtralForCausalLM", "mixtral", mixtral);
 
-fn mistral(config: &Config) -> Result<Decoder> {
+pub(super) fn mistral(config: &Config) -> Result<Decoder> {
     decoder(&config.with_defaults(&[("sliding_window", 4096)]), None)
 }
 

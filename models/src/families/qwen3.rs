@@ -13,14 +13,18 @@ fn dense(config: &Config) -> Result<Decoder> {
     decoder(&config.with_defaults(&[("head_dim", 128)]), None)
 }
 
-fn mixture(config: &Config) -> Result<Decoder> {
+/// Which layers have a mixture, and whether it is normalised.
+pub(super) fn experts(config: &Config) -> Result<Experts> {
     let mut experts = Experts::default();
     experts.normalise = config.flag("norm_topk_prob")?;
     let listed: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
     let step = config.optional_size("decoder_sparse_step")?.unwrap_or(1);
     let is_dense = |layer: &usize| listed.contains(layer) || !(layer + 1).is_multiple_of(step);
     experts.dense_layers = (0..config.layers("num_hidden_layers")?).filter(is_dense).collect();
+    Ok(experts)
+}
 
+fn mixture(config: &Config) -> Result<Decoder> {
     // Its window is on every layer, whatever `max_window_layers` says.
     let config = config.without(&["max_window_layers"]).with_aliases(&[("num_local_experts", "num_experts")]);
     let config = config.with_defaults(&[
@@ -30,7 +34,7 @@ fn mixture(config: &Config) -> Result<Decoder> {
         ("num_key_value_heads", 4),
         ("num_local_experts", 128),
     ]);
-    decoder(&config, Some(experts))
+    decoder(&config, Some(experts(&config)?))
 }
 
 fn decoder(config: &Config, experts: Option<Experts>) -> Result<Decoder> {

@@ -57,6 +57,11 @@ impl Config {
         self.fields.contains_key(key)
     }
 
+    /// The names of the fields.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.fields.keys().map(String::as_str)
+    }
+
     /// An optional field of any type.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let parse = |value| {
@@ -139,6 +144,15 @@ impl Config {
         }
     }
 
+    /// Refuses the field, unless it is absent or has the one value that the architecture implements.
+    pub fn require(&self, key: &str, supported: impl Into<Value>) -> Result<()> {
+        let supported = supported.into();
+        match self.value(key).filter(|value| **value != supported) {
+            Some(value) => Err(self.error(key, format!("is {}, but only {supported} is supported", brief(value)))),
+            None => Ok(()),
+        }
+    }
+
     /// A copy with a value for each of these fields that is absent or `null`. A `null` stays in `num_key_value_heads`
     /// and `sliding_window`, where it has a meaning.
     pub fn with_defaults<V: Clone + Into<Value>>(&self, defaults: &[(&str, V)]) -> Self {
@@ -151,10 +165,15 @@ impl Config {
         config
     }
 
-    /// A copy without these fields.
+    /// A copy without these fields. `section.key` names one inside an object.
     pub fn without(&self, keys: &[&str]) -> Self {
         let mut config = self.clone();
         config.fields.retain(|key, _| !keys.contains(&key.as_str()));
+        for (section, inner) in keys.iter().filter_map(|key| key.split_once('.')) {
+            if let Some(Value::Object(fields)) = config.fields.get_mut(section) {
+                fields.retain(|key, _| key != inner);
+            }
+        }
         config
     }
 

@@ -3,15 +3,44 @@
 use std::f64::consts::TAU;
 
 use opsel_ops::extended::RopePartial;
-use opsel_ops::{Result, RopeCosSinCache, RopeFrequencies, RopeFromCache, RopeNeox};
-use serde_json::json;
+use opsel_ops::{Error, Result, RopeCosSinCache, RopeFrequencies, RopeFromCache, RopeNeox};
+use serde_json::{Value, json};
 
 use crate::{Config, OpCounts, RopePath};
 
 const MAX_HEAD_DIM: usize = 1 << 16;
 const SHARE: &str = "partial_rotary_factor";
+/// The keys of a RoPE section that some type reads. `transformers` ignores those of the other types.
+const READ: [&str; 16] = [
+    "attention_factor",
+    "beta_fast",
+    "beta_slow",
+    "factor",
+    "high_freq_factor",
+    "long_factor",
+    "low_freq_factor",
+    "mscale",
+    "mscale_all_dim",
+    "original_max_position_embeddings",
+    SHARE,
+    "rope_theta",
+    "rope_type",
+    "short_factor",
+    "truncate",
+    "type",
+];
+/// Keys of published sections that have no effect on text in `transformers`. Those of `mrope` place images.
+const IGNORED: [&str; 6] = [
+    "attn_factor",
+    "extrapolation_factor",
+    "finetuned",
+    "max_position_embeddings",
+    "mrope_interleaved",
+    "mrope_section",
+];
 
-/// The rotation that a config asks for: plain, or scaled as `linear`, `dynamic`, `llama3`, `yarn` or `longrope`.
+/// The rotation that a config asks for: plain, `proportional`, or scaled as `linear`, `dynamic`, `llama3`, `yarn` or
+/// `longrope`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RopeConfig {
     pub(super) head_dim: usize,
@@ -33,6 +62,29 @@ impl RopeConfig {
     /// `partial_rotary_factor`, only the start of each head turns.
     pub fn parse_for(config: &Config, layer_type: &str, head_dim: usize, max_positions: usize) -> Result<Self> {
         Self::read(config, Some(layer_type), true, head_dim, max_positions)
+    }
+
+    /// A rotation that no config spells. Pair `i` of a head turns by `inverse_frequencies[i]` radians for each position,
+    /// and cosines and sines are multiplied by `attention_factor`. With too few pairs, only the start of a head turns.
+    pub fn from_frequencies(
+        head_dim: usize,
+        inverse_frequencies: Vec<f32>,
+        attention_factor: f32,
+        max_positions: usize,
+    ) -> Result<Self> {
+        let pairs = inverse_frequencies.len();
+        if 2 * pairs > head_dim {
+            return Err(Error::input(format!("{pairs} frequencies are too many for a head of {head_dim} features")));
+        }
+        let rope = Self { head_dim, inverse_frequencies, attention_factor, long: None, max_positions };
+        rope.frequencies().map(|_| rope)
+    }
+
+    /// The object of `config` that holds RoPE's settings for a type of layer, for a model that reads more from it. It is
+    /// empty when there is none. The parsers refuse a key in it that they do not know, so take those that you implement
+    /// out with [`Config::without`].
+    pub fn section(config: &Config, layer_type: &str) -> Result<Config> {
+        parameters(config, Some(layer_type))
     }
 
     /// The model's limit on positions, which `linear` and `yarn` scaling raise.
@@ -61,7 +113,18 @@ impl RopeConfig {
     ) -> Result<Self> {
         let parameters = parameters(config, layer_type)?;
         let source = |key| if parameters.value(key).is_some() { &parameters } else { config };
-        let share = source(SHARE).positive(SHARE)?.unwrap_or(1.0);
+        let type_key = if parameters.value("rope_type").is_some() { "rope_type" } else { "type" };
+        let kind = parameters.get::<String>(type_key)?;
+        // With neither a section nor a type, `parameters` may be all the settings of a model.
+        if kind.is_some() || ["rope_scaling", "rope_parameters"].iter().any(|key| is_set(config, key)) {
+            let is_known = |key: &&str| READ.contains(key) || IGNORED.contains(key);
+            parameters.refuse(&Vec::from_iter(parameters.keys().filter(|key| !is_known(key))))?;
+        }
+        // `proportional` keeps the pairs and the frequencies of a whole head, and stops all but its share of them.
+        let (share, moving) = match source(SHARE).positive(SHARE)?.unwrap_or(1.0) {
+            share if kind.as_deref() == Some("proportional") && share <= 1.0 => (1.0, share),
+            share => (share, 1.0),
+        };
         let turned = (head_dim as f64 * share) as usize;
         let fits = turned.is_multiple_of(2) && (2..=head_dim.min(MAX_HEAD_DIM)).contains(&turned);
         if share == 1.0 && !fits {
@@ -77,7 +140,8 @@ impl RopeConfig {
 
         let inverse_frequencies = periods(theta, turned / 2).map(f32::recip).collect();
         let mut rope = Self { head_dim, inverse_frequencies, attention_factor: 1.0, long: None, max_positions };
-        rope.scale(config, &parameters, theta)?;
+        rope.scale(config, &parameters, type_key, theta)?;
+        rope.inverse_frequencies[(turned as f64 * moving) as usize / 2..].fill(0.0);
         let wrong = |error| config.error("rope_theta", format!("or its scaling is wrong: {error}"));
         rope.frequencies().and(rope.long_frequencies()).map_err(wrong)?;
         Ok(rope)
@@ -97,13 +161,12 @@ impl RopeConfig {
         self.long.clone().map(scaled).transpose()
     }
 
-    fn scale(&mut self, config: &Config, parameters: &Config, theta: f64) -> Result<()> {
+    fn scale(&mut self, config: &Config, parameters: &Config, type_key: &str, theta: f64) -> Result<()> {
         let max_positions = self.max_positions;
         let trained_positions = || -> Result<f64> {
             const KEY: &str = "original_max_position_embeddings";
             Ok(config.length(KEY)?.or(parameters.length(KEY)?).unwrap_or(max_positions) as f64)
         };
-        let type_key = if parameters.value("rope_type").is_some() { "rope_type" } else { "type" };
         match parameters.get::<String>(type_key)?.as_deref() {
             None | Some("default") => {}
             // It changes nothing up to `max_position_embeddings`, which stays the limit.
@@ -113,12 +176,13 @@ impl RopeConfig {
                 self.interpolate(factor, |_, _| 1.0);
                 self.reach(max_positions as f64 * factor);
             }
+            Some("proportional") => self.interpolate(parameters.positive("factor")?.unwrap_or(1.0), |_, _| 1.0),
             Some("llama3") => self.llama3(parameters, trained_positions()?)?,
             Some("yarn") if !parameters.has("long_factor") => self.yarn(parameters, theta, trained_positions()?)?,
             // Early Phi-3 configs have the other two names.
             Some("longrope" | "su" | "yarn") => self.longrope(parameters, theta, trained_positions()?)?,
             Some(other) => {
-                let supported = "default, linear, dynamic, llama3, yarn and longrope";
+                let supported = "default, linear, dynamic, llama3, yarn, longrope and proportional";
                 return Err(
                     parameters.error(type_key, format!("is {other:?}; the supported RoPE types are {supported}"))
                 );
@@ -133,7 +197,6 @@ impl RopeConfig {
 
     /// Slows each pair by a factor of its own, from one list within the trained length and from another beyond it.
     fn longrope(&mut self, parameters: &Config, theta: f64, trained_positions: f64) -> Result<()> {
-        parameters.refuse(&["short_mscale", "long_mscale"])?;
         let pairs = self.inverse_frequencies.len();
         let slowed = |key| match parameters.get::<Vec<f32>>(key)?.ok_or_else(|| parameters.missing(key))? {
             factors if factors.len() == pairs => {
@@ -228,6 +291,10 @@ fn parameters(config: &Config, layer_type: Option<&str>) -> Result<Config> {
     }
 }
 
+fn is_set(config: &Config, section: &str) -> bool {
+    config.value(section).and_then(Value::as_object).is_some_and(|fields| !fields.is_empty())
+}
+
 /// The positions in which each pair turns by one radian. They are rounded where `transformers` rounds: at position
 /// 100,000 the last bit of a frequency turns the angle by 0.01.
 fn periods(theta: f64, pairs: usize) -> impl Iterator<Item = f32> {
@@ -241,6 +308,32 @@ fn required(parameters: &Config, key: &str) -> Result<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn parse(section: Value) -> Result<RopeConfig> {
+        RopeConfig::parse(&Config::from_value("config.json", json!({"rope_scaling": section})).unwrap(), 8, 10)
+    }
+
+    #[test]
+    fn a_key_that_nothing_reads_is_refused_unless_transformers_ignores_it() {
+        for key in ["llama_4_scaling_beta", "alpha", "short_mscale"] {
+            for section in [json!({"type": "linear", "factor": 2, key: 0.1}), json!({key: 0.1})] {
+                assert!(parse(section).unwrap_err().to_string().contains(&format!("`rope_scaling.{key}`")));
+            }
+        }
+        let ignored = json!({"type": "default", "mrope_section": [1, 1, 2], "finetuned": true, "beta_fast": 32});
+        assert_eq!(parse(ignored).unwrap(), parse(json!({})).unwrap());
+    }
+
+    #[test]
+    fn proportional_stops_the_slow_pairs_of_a_whole_head() {
+        let section = json!({"rope_type": "proportional", "rope_theta": 16, "partial_rotary_factor": 0.5, "factor": 2});
+        assert_eq!(
+            parse(section).unwrap(),
+            RopeConfig::from_frequencies(8, vec![0.5, 0.25, 0.0, 0.0], 1.0, 10).unwrap()
+        );
+        assert!(RopeConfig::from_frequencies(4, vec![1.0; 3], 1.0, 10).is_err());
+        assert!(RopeConfig::from_frequencies(4, vec![f32::NAN], 1.0, 10).is_err());
+    }
 
     #[test]
     fn a_section_keeps_its_scaling_and_each_type_of_layer_has_its_own() {
