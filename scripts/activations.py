@@ -16,6 +16,8 @@ from unittest.mock import patch
 import torch
 import transformers
 
+import wrappers
+
 FORMAT_VERSION = 1
 ROWS = 8
 COLUMNS = 16
@@ -25,6 +27,8 @@ UNIT = 1e-4
 GROUP = 32
 # Models hand their convolutions to this function, and never call those modules themselves.
 CONVOLVE = "causal_conv1d_forward"
+# It expands latents into keys and values, which a model with a latent cache never computes.
+EXPANSION = "kv_b_proj"
 
 
 @dataclass
@@ -79,6 +83,11 @@ def weighted_modules(model: Any) -> dict[str, Any]:
     }
 
 
+def holds_weighted(module: Any) -> bool:
+    """Such a module is sampled through those that it holds, and so are its own tensors."""
+    return any(list(child.parameters()) for child in module.children())
+
+
 def round_to_8_bits(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
     """Rounds a projection's input as `Matmul` may beside a quantised weight."""
     if inputs[0].shape[-1] % GROUP:
@@ -97,18 +106,23 @@ def trace(
     Keys and values are rounded to `kv`, and those modules' results to `outputs`. With `packed`,
     the input of each projection is rounded to 8 bits.
     """
-    layers, weighted = find_layers(model), weighted_modules(model)
+    layers = find_layers(model)
+    weighted = {
+        name: it
+        for name, it in weighted_modules(model).items()
+        if not holds_weighted(it) and not name.endswith(EXPANSION)
+    }
     names = {module: name for name, module in weighted.items()}
     samples: dict[Place, Sample] = {}
 
-    def look(name: str, module: Any, inputs: Any, named: dict[str, Any], output: Any) -> Any:
+    def look(name: str, _: Any, inputs: Any, named: dict[str, Any], output: Any) -> Any:
         if isinstance(output, torch.Tensor):
             output = output.to(outputs).float()
         seen = {"input": inputs[0] if inputs else named.get("hidden_states"), "output": output}
         if name in layers:
             del seen["input"]
         # What a router's tuple holds differs from family to family, so it is left out.
-        if isinstance(output, tuple) and (name in layers or hasattr(module, "o_proj")):
+        if isinstance(output, tuple) and name in layers:
             seen["output"] = output[0]
         for side, value in seen.items():
             if found := sample(value, len(prompt)):
@@ -144,7 +158,7 @@ def stored_names(model: Any, stored: Iterable[tuple[str, torch.Tensor]]) -> dict
     names: dict[int, list[str]] = {}
     renamed = []
     for name, tensor in stored:
-        spellings = (name, f"{model.base_model_prefix}.{name}")
+        spellings = (name, f"{model.base_model_prefix}.{name}", wrappers.text_name(name))
         same = [parameters[spelling] for spelling in spellings if spelling in parameters]
         if same:
             names.setdefault(id(same[0]), []).append(name)
@@ -165,7 +179,8 @@ def noise(exact: Sample, rounded: Sample) -> float:
 
 def left_out(model: Any, recorded: dict[str, Any]) -> list[str]:
     """The modules with weights that have no sample, with `N` for the number of a layer."""
-    missing = weighted_modules(model).keys() - {module["name"] for module in recorded["modules"]}
+    leaves = {name for name, it in weighted_modules(model).items() if not holds_weighted(it)}
+    missing = leaves - {module["name"] for module in recorded["modules"]}
     return sorted({re.sub(r"\.\d+\b", ".N", name) for name in missing})
 
 

@@ -8,7 +8,7 @@ import transformers
 
 import checkpoint
 from architecture import Config
-from expected_forms import ROOT, Case, Form, seeded_ids
+from expected_forms import ROOT, Form, seeded_ids
 from make_families import LONGROPE
 
 FAMILIES = ["qwen2", "gemma3", "phi3", "ministral", "gpt2", "gpt-neox", "mixtral", "qwen3-moe"]
@@ -18,6 +18,19 @@ SECOND_LAYER: Config = WINDOW | {"max_window_layers": 1, "layer_types": None}
 SHORT: Config = {"max_position_embeddings": 32}
 # Each case's fixture, its changes to the config, and what a reader that ignored them would see.
 SETTINGS: dict[str, tuple[str, Config, Config]] = {
+    "deepseek-v3-halves": ("deepseek-v3", {"rope_interleave": False}, {"rope_interleave": True}),
+    "deepseek-v3-one-group": ("deepseek-v3", {"n_group": 1, "topk_group": 1}, {"n_group": 4}),
+    "deepseek-v3-unnormalised": (
+        "deepseek-v3",
+        {"norm_topk_prob": False},
+        {"norm_topk_prob": True},
+    ),
+    "gemma2-uncapped": (
+        "gemma2",
+        {"attn_logit_softcapping": None, "final_logit_softcapping": None},
+        {"attn_logit_softcapping": 4.0},
+    ),
+    "gpt-oss-alpha": ("gpt-oss", {"swiglu_alpha": 0.2}, {"swiglu_alpha": 1.702}),
     "gpt-neox-in-sequence": (
         "gpt-neox",
         {"use_parallel_residual": False},
@@ -35,6 +48,7 @@ SETTINGS: dict[str, tuple[str, Config, Config]] = {
         SHORT | {"rope_scaling": {"type": "yarn", "factor": 2.0}},
         {"rope_scaling": None},
     ),
+    "ministral3-window": ("ministral3", {"sliding_window": 8}, {"sliding_window": None}),
     "mistral-mixed-windows": (
         "mistral",
         {"layer_types": ["full_attention", "sliding_attention"]},
@@ -51,21 +65,38 @@ SETTINGS: dict[str, tuple[str, Config, Config]] = {
     "qwen3-window-from-layer-1": ("qwen3", SECOND_LAYER, {"max_window_layers": 0}),
     "qwen3-moe-normalised": ("qwen3-moe", {"norm_topk_prob": True}, {"norm_topk_prob": False}),
     "qwen3-moe-window": ("qwen3-moe", WINDOW, {"use_sliding_window": False}),
+    "qwen3-next-unnormalised": ("qwen3-next", {"norm_topk_prob": False}, {"norm_topk_prob": True}),
+    "smollm3-window": ("smollm3", WINDOW | {"layer_types": None}, {"use_sliding_window": False}),
 }
 
 
-def llama_with_biases() -> Case:
-    """Each projection's bias is the first column of its weight."""
-    form = Form("tiny-llama", attention_bias=True, mlp_bias=True)
-    for name in [name for name in form.weights if name.endswith("_proj.weight")]:
-        form.weights[name.replace(".weight", ".bias")] = form.weights[name][:, 0]
-    return form.case(seeded_ids(40), {"attention_bias": False}, {"mlp_bias": False})
+def with_biases(form: Form, *modules: str) -> Form:
+    """The bias of each module whose name ends so is the first column of its weight."""
+    for name, weight in list(form.weights.items()):
+        if name.removesuffix(".weight").endswith(modules):
+            form.weights[name.replace(".weight", ".bias")] = weight.flatten(1)[:, 0]
+    return form
+
+
+def deepseek_with_plain_queries() -> Form:
+    """Each `q_proj` is the values of `q_b_proj` twice over."""
+    form = Form("tiny-deepseek-v3", q_lora_rank=None, attention_bias=True)
+    for name in [name for name in form.weights if ".q_" in name]:
+        weight = form.weights.pop(name)
+        if "q_b_proj" in name:
+            form.weights[name.replace("q_b_", "q_")] = weight.repeat(2, 1).reshape(len(weight), -1)
+    return with_biases(form, "with_mqa", "o_proj")
 
 
 def main() -> None:
     prompt = seeded_ids(40)
     cases = {family: Form(f"tiny-{family}").case(prompt) for family in FAMILIES}
-    cases["llama-with-biases"] = llama_with_biases()
+    llama = with_biases(Form("tiny-llama", attention_bias=True, mlp_bias=True), "_proj")
+    cases["llama-with-biases"] = llama.case(prompt, {"attention_bias": False}, {"mlp_bias": False})
+    lfm2 = with_biases(Form("tiny-lfm2", conv_bias=True), "conv.conv", "in_proj", "conv.out_proj")
+    cases["lfm2-with-biases"] = lfm2.case(prompt, {"conv_bias": False})
+    deepseek = deepseek_with_plain_queries()
+    cases["deepseek-with-plain-queries"] = deepseek.case(prompt, {"attention_bias": False})
     settings = {
         name: Form(f"tiny-{fixture}", **fields).case(prompt, misreading)
         | {"fixture": fixture, "config": fields}

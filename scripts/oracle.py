@@ -16,6 +16,7 @@ import transformers
 import activations
 import checkpoint
 import lengths
+import wrappers
 from checkpoint import InputError
 
 FORMAT_VERSION = 1
@@ -138,7 +139,7 @@ def prompt_ids(goldens: dict[str, Any], key: str) -> list[list[int]]:
 
 def write_goldens(name: str, out: Path, reach: int | None = None) -> None:
     folder = checkpoint.locate(name)
-    model, provenance = checkpoint.load_model(folder), provenance_of(name, folder)
+    model, provenance = wrappers.load_text_model(folder), provenance_of(name, folder)
     prompts = gate_prompts(folder, vocabulary_of(model))
     goldens: dict[str, Any] = {
         "version": FORMAT_VERSION,
@@ -156,7 +157,7 @@ def add_activations(name: str, goldens: Path) -> None:
     """Writes activations.json beside goldens of this checkpoint, which stay as they are."""
     folder = checkpoint.locate(name)
     stored = read_goldens(goldens / "goldens.json", folder)
-    model = checkpoint.load_model(folder)
+    model = wrappers.load_text_model(folder)
     write_activations(model, folder, provenance_of(name, folder), stored, goldens)
 
 
@@ -198,7 +199,7 @@ def write_pair(name: str, goldens: Path, lane: str) -> bool:
     if len(raw) != size:
         raise InputError(f"{source} has {len(raw)} bytes, not {size}")
     ours: list[list[int]] = np.frombuffer(raw, dtype="<i4").reshape(-1, STEPS).tolist()
-    model = checkpoint.load_model(folder)
+    model = wrappers.load_text_model(folder)
     for token in (token for row in ours for token in row):
         if not 0 <= token < vocabulary_of(model):
             raise InputError(f"{source} holds the id {token}, which is outside the vocabulary")

@@ -9,8 +9,8 @@ const SUPPORTED: [&str; 3] = ["LlamaForCausalLM", "MistralForCausalLM", "Qwen3Fo
 #[test]
 fn a_similar_architecture_is_refused_with_the_supported_list() {
     for (family, name) in [
-        ("mistral", "Mistral3ForConditionalGeneration"),
-        ("qwen3", "Qwen3NextForCausalLM"),
+        ("mistral", "MistralForSequenceClassification"),
+        ("qwen3", "Qwen3VLForConditionalGeneration"),
         ("llama", "LlamaForSequenceClassification"),
         ("llama", "llamaforcausal"),
     ] {
@@ -20,8 +20,8 @@ fn a_similar_architecture_is_refused_with_the_supported_list() {
 
 #[test]
 fn an_unknown_or_absent_model_type_is_refused() {
-    let form = Form::of("qwen3").unset("architectures").set(json!({"model_type": "qwen3_next"}));
-    form.assert_refused(&[&["qwen3_next"][..], &SUPPORTED].concat());
+    let form = Form::of("qwen3").unset("architectures").set(json!({"model_type": "qwen3_vl"}));
+    form.assert_refused(&[&["qwen3_vl"][..], &SUPPORTED].concat());
     form.unset("model_type").assert_refused(&[CONFIG, "architectures"]);
 }
 
@@ -33,7 +33,7 @@ fn what_the_decoder_does_not_implement_is_refused() {
         ("mistral", json!({"hidden_act": "relu"}), "relu"),
         ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         ("llama", nested_partial, "partial_rotary_factor"),
-        ("llama", json!({"rope_scaling": {"type": "proportional"}}), "proportional"),
+        ("llama", json!({"rope_scaling": {"type": "axial"}}), "axial"),
         ("llama", json!({"rope_parameters": {"rope_type": "longrope", "factor": 2.0}}), "short_factor"),
     ] {
         Form::of(family).set(fields).assert_refused(&[CONFIG, cause]);

@@ -27,11 +27,11 @@ struct Setting {
 static EXPECTED: LazyLock<Expected> = LazyLock::new(|| serde_json::from_str(include_str!("families.json")).unwrap());
 
 #[track_caller]
-fn assert_gives(form: &Form, name: &str) {
+pub fn assert_gives(form: &Form, name: &str) {
     EXPECTED.cases[name].check(form.run().args(&["--strict"]), FULL);
 }
 
-fn renamed(form: Form, rename: impl Fn(&str) -> String) -> Form {
+pub fn renamed(form: Form, rename: impl Fn(&str) -> String) -> Form {
     form.edit_tensors(|tensors| {
         *tensors = std::mem::take(tensors).into_iter().map(|(name, tensor)| (rename(&name), tensor)).collect();
     })
@@ -39,7 +39,7 @@ fn renamed(form: Form, rename: impl Fn(&str) -> String) -> Form {
 
 #[test]
 fn each_setting_matches_transformers_on_both_rope_paths() {
-    assert_eq!(EXPECTED.settings.len(), 13);
+    assert_eq!(EXPECTED.settings.len(), 21);
     for (name, Setting { fixture, config, case }) in &EXPECTED.settings {
         let form = Form::of(fixture).set(config.clone());
         for rope in ["cache", "direct"] {
