@@ -1,13 +1,11 @@
 //! Arcee, from blocks: Llama's attention, and an MLP around an op of this crate.
 
 use opsel::models::blocks::{ResidualNorm, SelfAttention};
+use opsel::models::decoder::NormKind;
 use opsel::models::{
-    Architecture, Config, KvSpec, Linear, Loader, Model, ModelSpec, OpCounts, Rope, RopeConfig, TokenEmbedding,
+    Architecture, Config, KvSpec, Linear, Loader, Model, ModelSpec, Norm, Rope, RopeConfig, TokenEmbedding,
 };
-use opsel::ops::{
-    Add, Embedding, GatherRows, GatherRowsArgs, KvCache, Matmul, PagedAttention, ReshapeAndCache, Result, RmsNorm,
-    Site, Step, Tensor,
-};
+use opsel::ops::{Embedding, GatherRows, GatherRowsArgs, KvCache, Matmul, Result, Site, Step, Tensor};
 
 use crate::squared_relu::SquaredRelu;
 
@@ -65,15 +63,14 @@ impl Model for Arcee {
 impl Architecture for ArceeConfig {
     fn spec(&self) -> ModelSpec {
         let layers = self.layers;
-        let op_counts = OpCounts::default()
+        let layer = SelfAttention::op_counts(false, false, false)
+            .and(ResidualNorm::op_counts(NormKind::Rms).times(2))
+            .and(Linear::op_counts(false).times(2))
+            .per_pass::<SquaredRelu>(1);
+        let op_counts = (layer.times(layers).and(self.rope.op_counts(2 * layers)))
             .per_pass::<Embedding>(1)
-            .per_pass::<RmsNorm>(2 * layers + 1)
-            .per_pass::<Matmul>(6 * layers)
-            .and(self.rope.op_counts(2 * layers))
-            .per_pass::<ReshapeAndCache>(layers)
-            .per_pass::<PagedAttention>(layers)
-            .per_pass::<SquaredRelu>(layers)
-            .per_pass::<Add>(2 * layers)
+            // The last norm adds a branch, and the first has none to add.
+            .and(Norm::op_counts(NormKind::Rms))
             .per_logits_pass::<GatherRows>(1)
             .per_logits_pass::<Matmul>(1);
         ModelSpec::new(self.vocab_size, self.rope.max_positions(), vec![self.kv; layers], op_counts)
@@ -86,7 +83,7 @@ impl Architecture for ArceeConfig {
             layers: (0..self.layers).map(|index| self.load_layer(loader, &rope, index)).collect::<Result<_>>()?,
             norm: self.load_norm(loader, "norm")?,
             logit_rows: loader.site("logit_rows")?,
-            lm_head: loader.linear("lm_head", "lm_head", self.hidden, self.vocab_size)?,
+            lm_head: loader.linear("lm_head", "lm_head", self.hidden, self.vocab_size)?.for_logits(),
         }))
     }
 }

@@ -49,6 +49,16 @@ fn each_module_agrees_with_transformers() {
 }
 
 #[test]
+fn a_mixer_with_a_weight_and_a_state_runs_inside_the_built_in_decoder() {
+    const MODEL: &str = "../../fixtures/tiny-lfm2 --goldens ../../goldens/tiny-lfm2";
+    let (exit, report) = opsel(&format!("gate {MODEL}"));
+    assert_eq!((exit, &report["proof"]["holds"]), (0, &true.into()), "{report}");
+    assert!(report["stats"]["ops"].as_array().unwrap().iter().any(|row| row["op"] == "GatedConv"), "{report}");
+    let (exit, report) = opsel("conform --op GatedConv");
+    assert_eq!((exit, &report["passed"], &report["failed"]), (0, &2.into(), &0.into()), "{report}");
+}
+
+#[test]
 fn the_proof_fails_without_the_provider() {
     let (exit, report) = opsel("gate tiny-arcee --goldens goldens-arcee --disable row-by-row");
     assert_eq!((exit, &report["proof"]["holds"]), (1, &false.into()));
