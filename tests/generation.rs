@@ -118,3 +118,39 @@ fn bench_refuses_work_that_is_empty_or_past_the_positions() {
         assert!(String::from_utf8_lossy(&output.stderr).contains(cause));
     }
 }
+
+#[test]
+fn reuse_preemption_and_speculation_change_no_token() {
+    let prompts = [prompt(40), prompt(40), prompt(33), prompt(40)].join(" ");
+    let run = |rest: &str| report(&format!("run tiny-llama --max-tokens 60 --ignore-eos {prompts} {rest}"));
+    let plain = run("--no-prefix-cache");
+    for (flags, count) in
+        [("", "reused_tokens"), ("--kv-tokens 128", "preemptions"), ("--speculate 16", "drafted_tokens")]
+    {
+        let found = run(flags);
+        assert_eq!((&found["outputs"], &plain["usage"][count]), (&plain["outputs"], &json!(0)), "{flags}");
+        assert!(found["usage"][count].as_u64() > Some(0), "{flags}: {}", found["usage"]);
+    }
+    let output = command(&format!("run tiny-llama {prompts} --kv-tokens 64")).output().unwrap();
+    assert!(output.status.code() == Some(2) && String::from_utf8_lossy(&output.stderr).contains("64 KV tokens"));
+}
+
+#[test]
+fn a_stop_string_may_span_tokens_and_is_left_out() {
+    let run = "run tiny-llama --max-tokens 40 --ignore-eos --prompt-ids 7,8 --json";
+    let whole = report(run.trim_end_matches("--json"))["outputs"][0].take();
+    let text = whole["text"].as_str().unwrap();
+    let stop = String::from_iter(text.chars().skip(6).take(9));
+    let output = command(run).args([format!("--stop={stop}"), "--stop=never there".to_owned()]).output().unwrap();
+    let stopped = serde_json::from_slice::<Value>(&output.stdout).unwrap()["outputs"][0].take();
+    assert_eq!([&stopped["text"], &stopped["finish_reason"]], [&text[..text.find(&stop).unwrap()], "stop"]);
+    assert!(stopped["token_ids"].as_array().unwrap().len() < 25, "{stopped}");
+}
+
+#[test]
+fn top_k_and_min_p_at_their_narrowest_are_greedy() {
+    let tokens =
+        |rest: &str| report(&format!("run tiny-llama --max-tokens 24 --prompt-ids 5,6 {rest}"))["outputs"].take();
+    assert_eq!([tokens("--temperature 3 --top-k 1"), tokens("--temperature 3 --min-p 1")], [tokens(""), tokens("")]);
+    assert_ne!(tokens("--top-k 40 --seed 1"), tokens(""));
+}

@@ -61,8 +61,8 @@ impl KvSpec {
         Self { window, ..self }
     }
 
-    /// Asks for keys and values in `f32`, for a model that rounding them changes. A device that cannot give that keeps
-    /// its own type, and the engine warns.
+    /// Asks for keys and values in `f32`, for a model that rounding them changes. Such a model runs wholly in `f32`,
+    /// or the engine refuses the device.
     pub fn with_f32(self, f32: bool) -> Self {
         Self { f32, ..self }
     }

@@ -34,8 +34,11 @@ mod stored;
 mod text;
 
 pub use architecture::{Architecture, KvSpec, Model, ModelSpec, architectures};
-pub use checkpoint::{Checkpoint, GgufTensor, GgufTranslation};
-pub use engine::{Batch, Completion, Engine, EngineOptions, FinishReason, Request, Sampling, Token, Usage};
+pub use checkpoint::{Checkpoint, GenerationDefaults, GgufTensor, GgufTranslation};
+pub use engine::{
+    Batch, Capacity, Completion, Constraint, Engine, EngineOptions, Event, FinishReason, Occupancy, Penalties,
+    PromptScore, Request, Sampling, StopStrings, Token, Usage,
+};
 pub use files::{Config, decode_text};
 pub use layers::{
     Attention, Bias, CausalConvolution, LayerState, Linear, Norm, Rope, RopeConfig, RopePath, Rotary, TokenEmbedding,

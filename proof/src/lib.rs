@@ -29,7 +29,8 @@ pub use conform::{
 pub use diff::{CheckedCall, DiffReport, FreeRun, LayerError, diff, long_prompt, short_prompts};
 pub use file::between_writes;
 pub use gate::{
-    Agreement, BatchedPhase, Bootstrap, Diagnosis, GateReport, Goldens, PairResult, PromptResult, bootstrap, gate,
+    Agreement, BatchedPhase, Bootstrap, Diagnosis, GateReport, Goldens, PairResult, PromptResult, ServedPhase, Traffic,
+    bootstrap, gate,
 };
 pub use junit::{JunitCase, write_junit};
 pub use known::{KnownCase, KnownFailures};

@@ -91,8 +91,9 @@ impl DeviceFlags {
         options
     }
 
+    /// With no reuse of prefixes, which would skip work that a command means to time or to check.
     pub(super) fn engine_options(&self) -> EngineOptions {
-        EngineOptions::default().rope(self.rope.into()).allow_unlisted(self.allow_unlisted)
+        EngineOptions::default().rope(self.rope.into()).allow_unlisted(self.allow_unlisted).prefix_cache(false)
     }
 
     /// Opens the device for `work`, and closes it however that ends: some vendor libraries crash in a later close.

@@ -7,6 +7,7 @@ mod device_flags;
 mod devices;
 mod diff;
 mod embedded;
+mod engine_flags;
 mod exit;
 mod gate;
 #[cfg(unix)]

@@ -1,20 +1,21 @@
 //! `opsel run`
 
 mod prompts;
+mod sampler;
 mod transcript;
 
-use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 
 use clap::Args;
-use clap::builder::RangedU64ValueParser;
-use opsel_models::{Checkpoint, Engine, EngineOptions, Message, Request, Sampling, Usage};
+use opsel_models::{Checkpoint, Engine, Message, Request, Sampling, StopStrings, Usage};
 use opsel_ops::{Error, Stats};
 use serde::Serialize;
 
 pub(super) use self::prompts::refuse_flag_as_prompt;
 use self::prompts::{Prompt, Prompts};
+use self::sampler::SamplerFlags;
 use self::transcript::{Generated, Transcript};
+use super::engine_flags::EngineFlags;
 use super::record::RecordFlags;
 use super::{DeviceFlags, Exit, Failure, Output};
 
@@ -36,19 +37,13 @@ pub(super) struct RunArgs {
     /// Report each step's K best log-probs
     #[arg(long, value_name = "K")]
     logprobs: Option<usize>,
-    /// Sample at this temperature; 0 is greedy [default: 0, or 1 with --top-p]
-    #[arg(long, value_name = "T", allow_negative_numbers = true)]
-    temperature: Option<f32>,
-    /// Sample among the likeliest tokens whose probabilities reach P [default: 1]
-    #[arg(long, value_name = "P", allow_negative_numbers = true)]
-    top_p: Option<f32>,
-    /// The seed of each prompt's sampling [default: a random one]
-    #[arg(long, value_name = "S")]
-    seed: Option<u64>,
-    /// The most prompt tokens in one forward pass
-    #[arg(long, value_name = "N", default_value_t = EngineOptions::DEFAULT_PREFILL_CHUNK)]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
-    prefill_chunk: usize,
+    /// End a text before this string, which may span tokens; may be repeated
+    #[arg(long, value_name = "TEXT")]
+    stop: Vec<String>,
+    #[command(flatten)]
+    sampler: SamplerFlags,
+    #[command(flatten)]
+    engine: EngineFlags,
     #[command(flatten)]
     record: RecordFlags,
 }
@@ -64,26 +59,30 @@ struct Report {
 }
 
 pub(super) fn run(args: &RunArgs, flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure> {
-    let seed = args.seed.unwrap_or_else(random_seed);
-    let sampling = args.sampling(seed)?;
+    let (sampling, seed) = args.sampler.sampling()?.unzip();
+    let stops = StopStrings::new(args.stop.clone())?;
     let prompts = args.prompts.read()?;
     opsel_ops::registry::device(flags.device_name())?;
     let checkpoint = Checkpoint::open(&args.model)?;
-    let options = flags.engine_options().prefill_chunk(args.prefill_chunk);
+    let options = args.engine.options(flags);
 
     let report = flags.with_context(|context| {
         args.record.around(context, || {
             let prepare = || args.requests(&prompts, &checkpoint, sampling);
-            let (mut engine, requests) = if are_short_text(&prompts, &checkpoint) {
+            let (mut engine, requests) = if args.engine.kv_tokens.is_none() && are_short_text(&prompts, &checkpoint) {
                 Engine::load_while(context, &checkpoint, &options, prepare)?
             } else {
                 let requests = prepare()?;
-                (Engine::load(context, &checkpoint, &options, &requests)?, requests)
+                (Engine::load(context, &checkpoint, &options, args.engine.capacity(&requests))?, requests)
             };
-            let mut transcript = Transcript::new(&requests, checkpoint.tokenizer()?, args.best_logprobs())?;
+            let mut transcript = Transcript::new(&requests, checkpoint.tokenizer()?, &stops, args.best_logprobs())?;
             let mut batch = engine.start(&requests)?;
             while let Some(tokens) = batch.step()? {
-                tokens.iter().try_for_each(|token| transcript.push(token))?;
+                for token in &tokens {
+                    if transcript.push(token)? {
+                        batch.stop(token.request);
+                    }
+                }
                 if !out.is_json() {
                     transcript.print_news(out)?;
                     if out.reader_has_left() {
@@ -91,7 +90,6 @@ pub(super) fn run(args: &RunArgs, flags: &DeviceFlags, out: &mut Output) -> Resu
                     }
                 }
             }
-            let seed = sampling.map(|_| seed);
             Ok(Report { outputs: transcript.outputs, stats: context.stats(), usage: engine.usage(), seed })
         })
     })?;
@@ -116,20 +114,7 @@ fn are_short_text(prompts: &[Prompt], checkpoint: &Checkpoint) -> bool {
     prompts.iter().all(|prompt| matches!(prompt, Prompt::Text(text) if text.len() <= checkpoint.max_positions()))
 }
 
-/// 32 bits, so that it survives any JSON reader.
-fn random_seed() -> u64 {
-    RandomState::new().hash_one(()) >> 32
-}
-
 impl RunArgs {
-    fn sampling(&self, seed: u64) -> Result<Option<Sampling>, Error> {
-        let greedy = self.temperature.map_or(self.top_p.is_none(), |temperature| temperature == 0.0);
-        let temperature = self.temperature.filter(|_| !greedy).unwrap_or(1.0);
-        // Made for a greedy run too, so that a wrong --top-p never passes unnoticed.
-        let sampling = Sampling::new(temperature, self.top_p.unwrap_or(1.0), seed)?;
-        Ok((!greedy).then_some(sampling))
-    }
-
     fn requests(
         &self,
         prompts: &[Prompt],
@@ -142,7 +127,14 @@ impl RunArgs {
             checkpoint.tokenizer()?.ok_or_else(absent)
         };
         let template = self.chat.then(|| checkpoint.chat_template()).transpose()?;
+        if !self.stop.is_empty() && checkpoint.tokenizer()?.is_none() {
+            return Err(Error::input(format!("--stop needs a tokenizer, which {} lacks", self.model.display())));
+        }
+        let penalties = self.sampler.penalties(checkpoint)?;
         let request = |prompt: &Prompt| {
+            if let Prompt::Text(text) = prompt {
+                tokenizer()?.check_length(text, checkpoint.max_positions())?;
+            }
             let ids = match (prompt, &template) {
                 (Prompt::Ids(ids), _) => ids.clone(),
                 (Prompt::Text(text), Some(chat)) => tokenizer()?.encode_chat(chat, &[Message::new("user", text)])?,
@@ -150,6 +142,7 @@ impl RunArgs {
             };
             let request = Request::new(ids, self.max_tokens)
                 .with_stop_tokens(if self.ignore_eos { &[] } else { checkpoint.stop_tokens() })
+                .with_penalties(penalties)
                 .with_logprobs(self.best_logprobs() > 0);
             Ok(sampling.into_iter().fold(request, Request::with_sampling))
         };

@@ -186,11 +186,19 @@ fn scaling_sets_the_limit_on_positions() {
 }
 
 #[test]
-fn longrope_refuses_work_on_both_sides_of_its_switch() {
+fn past_the_switch_of_longrope_each_token_is_that_of_a_fresh_pass() {
     let form = Form::of("phi3").set(json!({"original_max_position_embeddings": 8}));
-    assert_eq!(form.run().prompt_ids(&[5; 6]).steps(3).output().token_ids.len(), 3);
-    form.run().prompt_ids(&[5; 6]).steps(4).assert_refused(&["longrope", "over 8 tokens"]);
-    form.run().prompt_ids(&[5; 2]).prompt_ids(&[5; 9]).steps(1).assert_refused(&["longrope", "a prompt has 2"]);
+    let run = |prompts: &[&[u32]], steps| {
+        prompts.iter().fold(form.run(), |run, prompt| run.prompt_ids(prompt)).steps(steps).outputs()
+    };
+    let mut tokens = vec![5, 90, 17, 203, 44, 61];
+    while tokens.len() < 14 {
+        tokens.extend(&run(&[&tokens], 1)[0].token_ids);
+    }
+    let together = run(&[&tokens[..6], &tokens[..9]], 5);
+    assert_eq!([&together[0].token_ids, &together[1].token_ids], [&tokens[6..11], &tokens[9..]]);
+    let never_switching = Form::of("phi3").run().prompt_ids(&tokens[..6]).steps(8).output();
+    assert_ne!(never_switching.token_ids, tokens[6..]);
 }
 
 #[test]

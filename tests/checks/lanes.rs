@@ -117,7 +117,7 @@ fn a_known_gate_is_never_passed_and_a_new_fault_in_it_fails_the_check() {
     let listed = json!([{ "model": "llama", "reason": "only sums so far" }]);
     repository.edit_plan(|plan| plan["lanes"][0]["known_failures"] = listed);
     gives(record(&repository, &[]), Verdict::Pass, "known: model llama: only sums so far");
-    repository.shows("| llama | ⚠️ known (16/16) |");
+    repository.shows("| llama | ⚠️ known (16/16, served) |");
     gives(check(&repository, &[IN_THE_MODEL]), Verdict::Fail, "llama is Declined in the evidence, and Failed here");
 
     repository.edit(EVIDENCE, |evidence| evidence["models"]["llama"]["gate"]["fallbacks"] = json!(7));
@@ -130,7 +130,7 @@ fn a_known_gate_is_never_passed_and_a_new_fault_in_it_fails_the_check() {
 fn a_gate_that_panics_leaves_no_earlier_result() {
     let repository = Repository::with_lanes(&["npu"]);
     record(&repository, &[]);
-    repository.shows("| llama | ↩️ declined (16/16) |");
+    repository.shows("| llama | ↩️ declined (16/16, served) |");
     gives(record(&repository, &[npu::PANIC]), Verdict::Fail, "model llama is Failed");
     repository.shows("| llama | ❌ failed |");
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::read_json;
 use crate::repository::{Repository, model};
 
-const PASSED: &str = "| llama | ✅ hardware (16/16) |";
+const PASSED: &str = "| llama | ✅ hardware (16/16, served) |";
 const STALE: &str = "| llama | ⌛ stale |";
 
 #[test]
@@ -31,14 +31,14 @@ fn runs_side_by_side_add_to_the_evidence_until_the_sources_change() {
     assert!(!repository.path("matrix/evidence/cpu.json").exists());
     lock.unlock().unwrap();
     assert!(runs.iter_mut().all(|run| run.wait().unwrap().success()));
-    assert_eq!(repository.read("matrix.md").matches("✅ hardware (16/16)").count(), 3);
+    assert_eq!(repository.read("matrix.md").matches("✅ hardware (16/16, served)").count(), 3);
 
     repository.write("cpu/lib.rs", "kernels\r\n");
     repository.shows(PASSED);
     repository.write("cpu/lib.rs", "faster kernels\n");
     repository.shows(STALE);
     repository.matrix("--only b").exits(0);
-    repository.shows("| llama | not run |\n| b | ✅ hardware (16/16) |");
+    repository.shows("| llama | not run |\n| b | ✅ hardware (16/16, served) |");
 }
 
 #[test]
@@ -179,7 +179,7 @@ fn init_gives_a_plan_that_records_with_nothing_to_copy_and_fills_the_job_summary
     let mut command = Command::new(env!("CARGO_BIN_EXE_opsel"));
     command.args(["matrix", "--only", "tiny-mistral"]).current_dir(repository.path(""));
     assert!(command.env("GITHUB_STEP_SUMMARY", "summary.md").output().unwrap().status.success());
-    let rows = "| tiny-mistral | ✅ hardware (16/16) |\n| tiny-mistral-rope-direct | not run |";
+    let rows = "| tiny-mistral | ✅ hardware (16/16, served) |\n| tiny-mistral-rope-direct | not run |";
     assert!(repository.read("matrix.md").contains(rows) && repository.read("summary.md").contains(rows));
 }
 

@@ -11,6 +11,7 @@ use opsel::ops::*;
 use crate::faults::{Fault, Mistake};
 use crate::memory::{Buffer, Pool, View};
 use crate::queue::{Job, Stream};
+use crate::state::Slots;
 use crate::tables::table_width;
 
 pub struct Queue {
@@ -128,6 +129,7 @@ impl Device for Queue {
     }
 
     fn new_kv(&self, layout: &KvLayout) -> Result<Self::KvCache> {
+        self.fault.traffic.take();
         let shape = Shape::new(layout.blocks * layout.block_size, layout.width());
         Ok(([(); 2].map(|()| View::apart(shape, false)), layout.block_size))
     }
@@ -144,6 +146,10 @@ impl Device for Queue {
         keys.write(block * *slots, &data.keys);
         values.write(block * *slots, &data.values);
         Ok(())
+    }
+
+    fn new_state(&self, layout: &StateLayout) -> Result<Box<dyn StateStore>> {
+        Ok(Box::new(Slots::new(layout, self.stream.clone())))
     }
 
     fn sync(&self) -> Result<()> {

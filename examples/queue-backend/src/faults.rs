@@ -9,6 +9,7 @@ use crate::device::Queue;
 use crate::memory::{TILE, View};
 use crate::providers::Queued;
 use crate::tables::Table;
+use crate::traffic::Traffic;
 
 /// A mistake, whose name in `--device-opt fault=MISTAKE:OP` is in lower case with hyphens. `OP` may be `all`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,11 +50,19 @@ pub enum Mistake {
     StaleBlocks,
     /// One recording serves every length.
     OneBucket,
+    /// A sequence that joins the batch is written from the start of its table, even where those blocks are shared.
+    WritesSharedBlock,
+    /// A block table is kept by its sequence's place in the batch, until the batch changes size or a prompt begins.
+    KeyedByPlace,
+    /// A position that the last step stored is not stored again, though its token was a wrong draft.
+    NeverRollsBack,
+    /// A state is read from the slot that it goes to, even when it comes from another.
+    StateInPlace,
 }
 
 use Mistake::*;
 
-const NAMES: [(&str, Mistake); 18] = [
+const NAMES: [(&str, Mistake); 22] = [
     ("unwritten", Unwritten),
     ("assumes-zeros", AssumesZeros),
     ("cached-by-shape", CachedByShape),
@@ -72,6 +81,10 @@ const NAMES: [(&str, Mistake); 18] = [
     ("stale-positions", StalePositions),
     ("stale-blocks", StaleBlocks),
     ("one-bucket", OneBucket),
+    ("writes-shared-block", WritesSharedBlock),
+    ("keyed-by-place", KeyedByPlace),
+    ("never-rolls-back", NeverRollsBack),
+    ("state-in-place", StateInPlace),
 ];
 
 impl Mistake {
@@ -108,6 +121,7 @@ pub struct Fault {
     op: String,
     last_op: Cell<&'static str>,
     kept: RefCell<Vec<(Table, View)>>,
+    pub traffic: RefCell<Traffic>,
 }
 
 impl FromStr for Fault {
@@ -173,6 +187,17 @@ impl Fault {
                 let spans = step.sequences().iter().map(Sequence::positions);
                 let spans = spans.map(|span| if span.len() > 1 { 0..span.len() } else { span });
                 Some(constant(spans.flatten().map(|position| position as f32).collect()))
+            }
+            (WritesSharedBlock, Table::Slots(group)) => {
+                Some(constant(self.traffic.borrow_mut().restarted(step, group)))
+            }
+            (NeverRollsBack, Table::Slots(group)) => Some(constant(self.traffic.borrow_mut().appended(step, group))),
+            (KeyedByPlace, Table::Blocks(group)) => {
+                Some(constant(self.traffic.borrow_mut().by_place(step, group, right())))
+            }
+            (StateInPlace, Table::StateSlots) => {
+                let in_place = |StateSlots { from, to }| [from.map_or(u32::MAX, |_| to) as f32, to as f32];
+                Some(constant(step.sequences().iter().flat_map(|sequence| in_place(sequence.state())).collect()))
             }
             _ => None,
         }

@@ -10,6 +10,8 @@ mod kernels;
 mod memory;
 mod providers;
 mod queue;
+mod state;
 mod tables;
+mod traffic;
 
 pub use faults::Mistake;

@@ -1,7 +1,8 @@
-//! A provider for each op of the Llama, Mistral and Qwen3 families, and a specialist above one of them.
+//! A provider for each op of the Llama, Mistral, Qwen3 and LFM2 families, and a specialist above one of them.
 
 use std::rc::Rc;
 
+use opsel::ops::extended::Multiply;
 use opsel::ops::*;
 
 use crate::device::Queue;
@@ -108,6 +109,15 @@ provide!(RmsNorm, |call, args| {
 provide!(SiluAndMul, |call, args| {
     let inputs = [view(call, args.gate)?, view(call, args.up)?];
     launch::<SiluAndMul, _>(call, inputs, args.gate.shape(), |[gate, up]| kernels::gated(&gate.read(), &up.read()))
+});
+
+provide!(Multiply, |call, args| {
+    let sigmoid = args.sigmoid;
+    launch::<Multiply, _>(call, [view(call, args.x)?, view(call, args.by)?], args.x.shape(), move |[x, by]| {
+        let factor = |at: usize| by.get(at / x.cols, at % by.cols);
+        let gate = |factor: f32| if sigmoid { 1.0 / (1.0 + (-factor).exp()) } else { factor };
+        x.read().iter().enumerate().map(|(at, x)| x * gate(factor(at))).collect()
+    })
 });
 
 provide!(RopeCosSinCache, |call, args| {

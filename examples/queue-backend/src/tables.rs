@@ -17,6 +17,10 @@ pub enum Table {
     Slots(usize),
     /// For each row, the blocks of its sequence.
     Blocks(usize),
+    /// For each sequence, its first row and the row after its last.
+    SequenceRows,
+    /// For each sequence, the slot that its state comes from and the one that it goes to.
+    StateSlots,
 }
 
 /// The blocks in a row of [`Table::Blocks`]. It doubles, so that few recordings serve all lengths.
@@ -26,9 +30,9 @@ pub fn table_width(step: &Step) -> usize {
 
 impl Table {
     /// Its address, for a kernel of `op`.
-    pub fn view(self, call: &Call<'_, Queue>, op: &str, step: &Step) -> Result<View> {
-        match call.device().fault.table(op, self, step) {
-            Some(wrong) => Ok(wrong),
+    pub fn view(self, call: &Call<'_, Queue>, op: &'static str, step: &Step) -> Result<View> {
+        match &*call.per_step(step, (op, self), || Ok(call.device().fault.table(op, self, step)))? {
+            Some(wrong) => Ok(wrong.clone()),
             None => Ok(call.step_input(step, self)?.view.clone()),
         }
     }
@@ -37,6 +41,7 @@ impl Table {
         match self {
             Self::LogitRows => Shape::new(step.logit_rows().len(), 1),
             Self::Blocks(_) => Shape::new(step.rows(), table_width(step)),
+            Self::SequenceRows | Self::StateSlots => Shape::new(step.sequences().len(), 2),
             _ => Shape::new(step.rows(), 1),
         }
     }
@@ -54,6 +59,12 @@ impl Table {
             Self::LogitRows => step.logit_rows().to_vec(),
             Self::Slots(group) => step.slot_mapping(group).to_vec(),
             Self::Blocks(group) => step.sequences().iter().flat_map(|sequence| blocks(sequence, group)).collect(),
+            Self::SequenceRows => {
+                step.sequences().iter().flat_map(|it| [it.rows().start as u32, it.rows().end as u32]).collect()
+            }
+            Self::StateSlots => {
+                step.sequences().iter().flat_map(|it| [it.state().from.unwrap_or(u32::MAX), it.state().to]).collect()
+            }
         };
         ids.into_iter().map(|id| id as f32).collect()
     }

@@ -1,5 +1,6 @@
 //! A model's files, checked and ready to load on any device.
 
+mod generation;
 mod gguf;
 mod locate;
 mod quantization;
@@ -18,6 +19,7 @@ use opsel_ops::{Context, ContextOptions, Error, REFERENCE_DEVICE, Result};
 use crate::architecture::{Registration, Resolved};
 use crate::files::{Config, Files};
 use crate::{Architecture, ChatTemplate, Loader, ModelSpec, RopePath, Tokenizer};
+pub use generation::GenerationDefaults;
 use gguf::Gguf;
 pub use gguf::{GgufForm, GgufTensor, GgufTranslation};
 use locate::locate;

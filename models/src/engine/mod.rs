@@ -1,169 +1,67 @@
-//! The engine owns the KV pool and the step boundary: it turns requests into forward passes.
+//! The engine owns the step boundary: it turns requests, as they come and go, into forward passes.
 
 mod batch;
-mod blocks;
+mod draft;
+mod event;
 mod memory;
+mod options;
 mod plan;
 mod request;
-mod sampling;
+mod runner;
+mod sampler;
+mod scheduler;
+mod stop_strings;
 
 use std::cell::{OnceCell, RefCell};
-use std::thread;
+use std::ops::Range;
+use std::{mem, slice, thread};
 
-use opsel_ops::unstable::Replayer;
-use opsel_ops::{
-    Context, Error, GreedyArgmax, GreedyArgmaxArgs, HostTensor, KvCache, Platform, Result, Shape, Site, Step, Tensor,
-};
-use serde::Serialize;
+use opsel_ops::{Context, Error, Result};
 
-use crate::{Checkpoint, Loader, Model, ModelSpec, OpCounts, Rope, RopePath};
-pub use batch::Batch;
-use blocks::{BlockPool, Paging};
+use crate::{Checkpoint, OpCounts};
+pub use batch::{Batch, Completion};
+pub use event::{Event, FinishReason, Occupancy, PromptScore, Token, Usage};
+use memory::Layout;
+pub use options::EngineOptions;
+pub use plan::Capacity;
 use plan::Plan;
-pub use request::{Completion, FinishReason, Request, Token};
-pub use sampling::Sampling;
+pub use request::Request;
+use runner::{Loaded, PassOutput, Runner};
+pub use sampler::{Constraint, Penalties, Sampling};
+use scheduler::{Live, Policy, Row, Scheduler};
+pub use stop_strings::StopStrings;
 
-/// How an [`Engine`] loads and schedules.
-#[derive(Clone, Debug)]
-pub struct EngineOptions {
-    rope: RopePath,
-    prefill_chunk: usize,
-    max_batch: Option<usize>,
-    prefill_first: bool,
-    allow_unlisted: bool,
-    f32_kv: bool,
-}
-
-impl Default for EngineOptions {
-    fn default() -> Self {
-        Self {
-            rope: RopePath::default(),
-            prefill_chunk: Self::DEFAULT_PREFILL_CHUNK,
-            max_batch: None,
-            prefill_first: false,
-            allow_unlisted: false,
-            f32_kv: false,
-        }
-    }
-}
-
-impl EngineOptions {
-    /// The prefill chunk unless another is set.
-    pub const DEFAULT_PREFILL_CHUNK: usize = 512;
-
-    /// Sets where RoPE's angles come from.
-    pub fn rope(self, rope: RopePath) -> Self {
-        Self { rope, ..self }
-    }
-
-    /// Sets the most prompt tokens in one pass, over all sequences.
-    pub fn prefill_chunk(self, prefill_chunk: usize) -> Self {
-        Self { prefill_chunk, ..self }
-    }
-
-    /// Sets the most sequences that run at once, and so the size of the pool. The others queue. By default it is as
-    /// many as have 64 MiB of logits, and at least 16.
-    pub fn max_batch(self, max_batch: usize) -> Self {
-        Self { max_batch: Some(max_batch), ..self }
-    }
-
-    /// Makes decoding wait while any prompt is being fed. By default one pass does both.
-    pub fn prefill_first(self, prefill_first: bool) -> Self {
-        Self { prefill_first, ..self }
-    }
-
-    /// Loads an architecture even if the device lists others and not this one.
-    pub fn allow_unlisted(self, allow_unlisted: bool) -> Self {
-        Self { allow_unlisted, ..self }
-    }
-
-    /// Keeps every layer's keys and values in `f32` if the device offers that, though the model does not ask.
-    #[doc(hidden)]
-    pub fn f32_kv(self) -> Self {
-        Self { f32_kv: true, ..self }
-    }
-
-    /// Refuses settings that cannot run, and an architecture that the device does not list. Loading checks this first.
-    pub fn check(&self, context: &Context, architecture: &str) -> Result<()> {
-        if self.prefill_chunk == 0 || self.max_batch == Some(0) {
-            return Err(Error::input("the prefill chunk and the batch must each be at least 1"));
-        }
-        match context.architectures() {
-            Some(listed) if !self.allow_unlisted && !listed.contains(&architecture) => Err(Error::input(format!(
-                "device `{}` supports {}, and not {architecture}; pass --allow-unlisted to try it anyway",
-                context.device_name(),
-                listed.join(", ")
-            ))),
-            _ => Ok(()),
-        }
-    }
-
-    fn batch_limit(&self, spec: &ModelSpec) -> usize {
-        self.max_batch.unwrap_or(((64 << 20) / size_of::<f32>() / spec.vocab_size).max(16))
-    }
-
-    fn peak_blocks(&self, request: &Request, spec: &ModelSpec, paging: Paging) -> usize {
-        paging.peak_blocks(request.positions(spec), self.prefill_chunk.min(request.prompt.len()))
-    }
-}
-
-/// What an engine has done since it loaded.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Usage {
-    /// Forward passes.
-    pub forward_passes: u64,
-    /// Those of them that yielded logits.
-    pub logits_passes: u64,
-    /// The bytes that the engine asked to download: ids, and logits for log-probs or sampling.
-    pub bytes_requested: u64,
-    /// The most KV blocks in use at once. A block stands for its tokens in all layers that share a window.
-    pub peak_kv_blocks: usize,
-}
-
-/// A model on a device, with a pool of KV blocks that its requests share and reuse.
+/// A model on a device, with pools of KV blocks and state that its requests share and reuse.
+///
+/// A program [submits](Engine::submit) and [cancels](Engine::cancel) requests at any time, and [steps](Engine::step) the
+/// engine while it is not idle. [`Engine::generate`] does that for a closed set of requests.
 pub struct Engine {
-    /// First, so that what a recording points to outlives it.
-    replayer: Replayer,
-    /// A mock loads no kernels that a recording could point to. TT-Metal's crashes when it is asked for one.
-    records: bool,
-    model: Box<dyn Model>,
-    caches: Vec<KvCache>,
-    argmax: Site<GreedyArgmax>,
-    spec: ModelSpec,
+    scheduler: Scheduler,
+    runner: Runner,
+    /// What it was loaded with, and for.
     options: EngineOptions,
-    positions: usize,
-    /// The length that every prompt must pass, under the long frequencies of `longrope`.
-    prompts_past: usize,
-    groups: Vec<KvGroup>,
-    usage: Usage,
-    /// Last, so that the device outlives what is on it.
-    context: Context,
-}
-
-struct KvGroup {
-    paging: Paging,
-    pool: BlockPool,
-}
-
-/// What a pass sends to the host, with a row for each sequence that yields a token.
-#[derive(Default)]
-struct PassOutput {
-    argmax: Vec<u32>,
-    logits: Option<HostTensor>,
-    /// Whether the device saw a NaN or +∞ among the logits.
-    bad_logits: bool,
+    plan: Plan,
+    /// The pools that the scheduler has, which are the plan's unless it was given less.
+    layout: Layout,
+    next_id: usize,
+    /// The ids of the last [`Batch`], which may have been dropped before its end.
+    batch: Range<usize>,
 }
 
 impl Engine {
-    /// Loads the model, with a KV pool and a RoPE table just large enough for `work`.
+    /// Loads the model, with pools and RoPE tables of the given `capacity`.
     ///
-    /// The work is checked, not run. The engine then takes any requests that are no longer, any number of times.
-    pub fn load(context: &Context, checkpoint: &Checkpoint, options: &EngineOptions, work: &[Request]) -> Result<Self> {
-        options.check(context, checkpoint.architecture())?;
-        let plan = Plan::new(context, checkpoint, options, work)?;
-        let (model, ropes) = load_model(context, checkpoint, options, &|| Ok(()))?;
-        Self::assemble(context, checkpoint, options, &plan, model, &ropes)
+    /// A slice of requests is a capacity just large enough for them. They are checked, not run. The engine then takes
+    /// any requests that are no longer, any number of times.
+    pub fn load<'a>(
+        context: &Context,
+        checkpoint: &Checkpoint,
+        options: &EngineOptions,
+        capacity: impl Into<Capacity<'a>>,
+    ) -> Result<Self> {
+        prepare_device(context, checkpoint, options)?;
+        let plan = Plan::new(context, checkpoint, options, capacity.into())?;
+        Self::assemble(context, checkpoint, options, plan, Loaded::new(context, checkpoint, options, &|| Ok(()))?)
     }
 
     /// Like [`Engine::load`], with the work made by `prepare` on another thread while the weights load: parsing a
@@ -174,22 +72,22 @@ impl Engine {
         options: &EngineOptions,
         prepare: impl FnOnce() -> Result<Vec<Request>> + Send,
     ) -> Result<(Self, Vec<Request>)> {
-        options.check(context, checkpoint.architecture())?;
+        prepare_device(context, checkpoint, options)?;
         thread::scope(|scope| {
             let worker = RefCell::new(Some(scope.spawn(prepare)));
             let planned = OnceCell::new();
             let collect = |wait: bool| {
                 if let Some(worker) = worker.borrow_mut().take_if(|worker| wait || worker.is_finished()) {
                     let work = worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-                    let plan = Plan::new(context, checkpoint, options, &work)?;
+                    let plan = Plan::new(context, checkpoint, options, Capacity::from(&work))?;
                     planned.get_or_init(|| (plan, work));
                 }
                 Ok(())
             };
-            let (model, ropes) = load_model(context, checkpoint, options, &|| collect(false))?;
+            let loaded = Loaded::new(context, checkpoint, options, &|| collect(false))?;
             collect(true)?;
             let (plan, work) = planned.into_inner().ok_or_else(|| Error::input("the work was refused"))?;
-            Ok((Self::assemble(context, checkpoint, options, &plan, model, &ropes)?, work))
+            Ok((Self::assemble(context, checkpoint, options, plan, loaded)?, work))
         })
     }
 
@@ -197,108 +95,135 @@ impl Engine {
         context: &Context,
         checkpoint: &Checkpoint,
         options: &EngineOptions,
-        plan: &Plan,
-        model: Box<dyn Model>,
-        ropes: &[Rope],
+        plan: Plan,
+        loaded: Loaded,
     ) -> Result<Self> {
-        let mut spec = checkpoint.spec().clone();
-        spec.op_counts = spec.op_counts.only_on(options.rope).per_logits_pass::<GreedyArgmax>(1);
-        ropes.iter().try_for_each(|rope| rope.build_table(plan.positions))?;
-        let caches = spec.kv_layers.iter().zip(&plan.group_of_layer).map(|(layer, &group)| {
-            context.kv_cache(
-                layer.dtype(context, options.f32_kv),
-                plan.groups[group].1 as usize,
-                layer.kv_heads,
-                layer.head_dim,
-                group,
-            )
-        });
+        let runner = Runner::new(context, checkpoint.spec(), options, &plan, loaded)?;
+        let scheduler = Scheduler::new(plan.policy, &plan.layout, &runner.rope_switches(), Usage::default());
         Ok(Self {
-            replayer: Replayer::default(),
-            records: context.info().platform != Platform::Mock,
-            model,
-            caches: caches.collect::<Result<_>>()?,
-            argmax: context.site("argmax")?,
-            spec,
+            scheduler,
+            runner,
             options: options.clone(),
-            positions: plan.positions,
-            prompts_past: ropes.iter().filter_map(Rope::prompts_past).max().unwrap_or(0),
-            groups: plan.groups.iter().map(|&(paging, size)| KvGroup { paging, pool: BlockPool::new(size) }).collect(),
-            usage: Usage::default(),
-            context: context.clone(),
+            layout: plan.layout.clone(),
+            plan,
+            next_id: 0,
+            batch: 0..0,
         })
     }
 
-    /// Runs `requests` to their ends as one ragged batch, and shows `on_token` each token as it comes.
-    pub fn generate(&mut self, requests: &[Request], mut on_token: impl FnMut(&Token)) -> Result<Vec<Completion>> {
-        let mut batch = self.start(requests)?;
-        while let Some(tokens) = batch.step()? {
-            tokens.iter().for_each(&mut on_token);
-        }
-        Ok(batch.into_completions())
+    /// Queues a request, and returns the id that its events will have. An error refuses this request alone.
+    pub fn submit(&mut self, request: Request) -> Result<usize> {
+        self.abandon_batch();
+        Request::check_all(slice::from_ref(&request), &self.runner.spec, self.positions())?;
+        self.enqueue(request);
+        Ok(self.next_id - 1)
     }
 
-    /// Begins `requests`, for a caller that wants to take each forward pass itself.
-    pub fn start<'a>(&'a mut self, requests: &'a [Request]) -> Result<Batch<'a>> {
-        Batch::new(self, requests)
+    /// Ends a request and frees its memory at once. It has no further event. False if it had ended already.
+    pub fn cancel(&mut self, request: usize) -> bool {
+        self.scheduler.cancel(request)
     }
 
-    /// Runs `work` with a prefill chunk of at most this many tokens, and at least 1.
-    #[doc(hidden)]
-    pub fn with_chunk_of_at_most<T>(&mut self, tokens: usize, work: impl FnOnce(&mut Self) -> T) -> T {
-        let own = self.options.prefill_chunk;
-        self.options.prefill_chunk = tokens.clamp(1, own);
-        let result = work(self);
-        self.options.prefill_chunk = own;
-        result
+    /// Runs one forward pass, unless no request can run, and returns what came of it.
+    ///
+    /// A request's own error is one of the events. An error of the device is returned, and ends all requests.
+    pub fn step(&mut self) -> Result<Vec<Event>> {
+        self.abandon_batch();
+        self.advance()
     }
 
-    /// The model's declared calls, on the RoPE path that was asked for, with the engine's own `GreedyArgmax`.
+    /// Whether every request has ended.
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.is_idle()
+    }
+
+    /// The most positions that a request may use: those of its prompt, and of all its tokens but the last.
+    pub fn positions(&self) -> usize {
+        self.layout.longest(self.plan.positions)
+    }
+
+    /// Tokens in a KV block. Requests share whole blocks only.
+    pub fn block_size(&self) -> usize {
+        self.layout.block_size
+    }
+
+    /// The model's declared calls, on the RoPE path that was asked for, with the engine's own.
     pub fn op_counts(&self) -> &OpCounts {
-        &self.spec.op_counts
+        &self.runner.spec.op_counts
     }
 
     /// What it has done so far.
     pub fn usage(&self) -> Usage {
-        Usage { peak_kv_blocks: self.groups.iter().map(|group| group.pool.peak()).sum(), ..self.usage }
+        let Usage { forward_passes, logits_passes, bytes_requested, .. } = self.runner.usage;
+        Usage { forward_passes, logits_passes, bytes_requested, ..self.scheduler.usage() }
     }
 
-    fn pass(&mut self, step: &Step, download_logits: bool) -> Result<PassOutput> {
-        let Self { replayer, records, model, caches, argmax, spec, usage, context, .. } = self;
-        let forward = || {
-            let (logits, rows) = (model.forward(step, caches)?, step.logit_rows().len());
-            let (found, expected) = (logits.as_ref().map(|x| x.shape()), Shape::new(rows, spec.vocab_size));
-            if found != (rows > 0).then_some(expected) {
-                let found = found.map_or("none".to_owned(), |shape| shape.to_string());
-                return Err(Error::input(format!("the model's logits are {found}, but the step asks for {expected}")));
-            }
-            logits.map_or(Ok(Vec::new()), |logits| Ok(vec![argmax.call(GreedyArgmaxArgs::new(&logits))?, logits]))
+    /// What it holds now.
+    pub fn occupancy(&self) -> Occupancy {
+        self.scheduler.occupancy()
+    }
+
+    /// Drops every request and all that was kept for reuse, and schedules from now on by the options that it loaded with,
+    /// after `change`, in pools of at most `kv_tokens`. Nothing on the device moves, so a pool can only shrink.
+    pub fn reschedule(
+        &mut self,
+        change: impl FnOnce(EngineOptions) -> EngineOptions,
+        kv_tokens: Option<usize>,
+    ) -> Result<()> {
+        let options = change(self.options.clone());
+        options.check_sizes()?;
+        let (mut policy, mut layout) = (options.policy(&self.runner.spec), self.plan.layout.clone());
+        if layout.state_slots > 0 {
+            policy.max_batch = policy.max_batch.min(layout.state_slots / 2);
+        }
+        let most = kv_tokens.map_or(usize::MAX, |tokens| tokens.div_ceil(layout.block_size));
+        layout.groups.iter_mut().for_each(|(_, blocks)| *blocks = most.min(*blocks));
+        self.layout = layout;
+        self.restart(policy);
+        Ok(())
+    }
+
+    /// Preempts the youngest running request, as a dry pool does. It is for testing a device with such traffic.
+    pub fn preempt(&mut self) {
+        self.scheduler.preempt();
+    }
+
+    fn enqueue(&mut self, request: Request) {
+        self.scheduler.submit(Live::new(self.next_id, request, &self.runner.spec));
+        self.next_id += 1;
+    }
+
+    fn abandon_batch(&mut self) {
+        for request in mem::take(&mut self.batch) {
+            self.scheduler.cancel(request);
+        }
+    }
+
+    fn advance(&mut self) -> Result<Vec<Event>> {
+        // After a pass that failed, nothing in the caches can be trusted.
+        self.run_pass().inspect_err(|_| self.restart(self.scheduler.policy()))?;
+        Ok(self.scheduler.take_events())
+    }
+
+    fn run_pass(&mut self) -> Result<()> {
+        let Some(pass) = self.scheduler.plan()? else { return Ok(()) };
+        let PassOutput { argmax, logits } = self.runner.run(&pass)?;
+        let (logits, len) =
+            (logits.as_ref().map(|logits| logits.floats()).unwrap_or_default(), self.runner.spec.vocab_size);
+        let row = |row: usize| Row {
+            argmax: argmax[row],
+            logits: logits.get(row * len..(row + 1) * len).unwrap_or_default(),
         };
-        let finish = |outputs: &[Tensor]| {
-            usage.forward_passes += 1;
-            let [ids, logits] = outputs else {
-                return context.finish_step(&[]).map(|()| PassOutput::default());
-            };
-            usage.logits_passes += 1;
-            let outputs = &[ids, logits][..1 + usize::from(download_logits)];
-            context.finish_step(outputs)?;
-            usage.bytes_requested += outputs.iter().map(|tensor| tensor.size_in_bytes()).sum::<u64>();
-            Ok(PassOutput {
-                argmax: context.download(ids)?.ids()?,
-                bad_logits: context.finds_bad_logits(logits)?,
-                logits: download_logits.then(|| context.download(logits)).transpose()?,
-            })
-        };
-        replayer.run(context, step, model.replay_key(step).filter(|_| *records), forward, finish)
+        self.scheduler.absorb(row).iter().try_for_each(|place| self.runner.clear(place))
+    }
+
+    fn restart(&mut self, policy: Policy) {
+        self.scheduler = Scheduler::new(policy, &self.layout, &self.runner.rope_switches(), self.scheduler.usage());
     }
 }
 
-fn load_model(
-    context: &Context,
-    checkpoint: &Checkpoint,
-    options: &EngineOptions,
-    proceed: &dyn Fn() -> Result<()>,
-) -> Result<(Box<dyn Model>, Vec<Rope>)> {
-    let loader = Loader::new(context, checkpoint, options.rope, proceed);
-    Ok((checkpoint.definition().load(&loader)?, loader.into_unsized().0))
+fn prepare_device(context: &Context, checkpoint: &Checkpoint, options: &EngineOptions) -> Result<()> {
+    options.check(context, checkpoint.architecture())?;
+    let needs_f32 = checkpoint.spec().kv_layers.iter().any(|layer| layer.f32);
+    if needs_f32 { context.require_f32(checkpoint.architecture()) } else { Ok(()) }
 }

@@ -1,9 +1,10 @@
-//! What the engine is asked for, and what it gives back.
+//! What the engine is asked for.
+
+use std::sync::Arc;
 
 use opsel_ops::{Error, Result};
-use serde::Serialize;
 
-use super::sampling::{self, Sampling};
+use super::sampler::{Constraint, Filters, Penalties, Sampling};
 use crate::ModelSpec;
 
 /// One prompt to continue. By default decoding is greedy, nothing stops it early, and only ids leave the device.
@@ -12,27 +13,33 @@ pub struct Request {
     pub(super) prompt: Vec<u32>,
     max_tokens: usize,
     pub(super) stop_tokens: Vec<u32>,
-    pub(super) choice: Choice,
+    pub(super) forced: Option<Vec<u32>>,
+    pub(super) filters: Filters,
     pub(super) logprobs: bool,
+    pub(super) scores: Option<Scores>,
+    pub(super) salt: Option<Arc<str>>,
+    pub(super) guess: Option<Vec<u32>>,
 }
 
-#[derive(Clone, Debug)]
-pub(super) enum Choice {
-    Greedy,
-    Sampled(Sampling),
-    Forced(Vec<u32>),
+/// What each score of a prompt holds beside its token's log-prob.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Scores {
+    Top(usize),
+    All,
 }
 
 impl Request {
     /// Generates `max_tokens` tokens after `prompt`, or as many as the model has positions for.
     pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
-        Self { prompt, max_tokens, stop_tokens: Vec::new(), choice: Choice::Greedy, logprobs: false }
+        let (stop_tokens, forced, filters, logprobs, scores, salt, guess) = Default::default();
+        Self { prompt, max_tokens, stop_tokens, forced, filters, logprobs, scores, salt, guess }
     }
 
-    /// Teacher forcing: the continuation is `tokens`, and each [`Token`] tells what the device would have chosen.
+    /// Teacher forcing: the continuation is `tokens`, and each [`Token`](crate::Token) tells what the device would have
+    /// chosen.
     pub fn forced(prompt: Vec<u32>, tokens: Vec<u32>) -> Self {
         let request = Self::new(prompt, tokens.len());
-        Self { choice: Choice::Forced(tokens), ..request }
+        Self { forced: Some(tokens), ..request }
     }
 
     /// Ends the sequence at any of these tokens, which is then its last.
@@ -42,12 +49,49 @@ impl Request {
 
     /// Samples each token instead.
     pub fn with_sampling(self, sampling: Sampling) -> Self {
-        Self { choice: Choice::Sampled(sampling), ..self }
+        Self { forced: None, filters: Filters { sampling: Some(sampling), ..self.filters }, ..self }
     }
 
-    /// Says whether each [`Token`] carries its step's log-probs, for which the logits are downloaded.
+    /// Lowers the logits of tokens that the sequence already has, whether it is sampled or greedy.
+    pub fn with_penalties(self, penalties: Penalties) -> Self {
+        Self { filters: Filters { penalties, ..self.filters }, ..self }
+    }
+
+    /// Adds a number to the logit of each of these tokens, before any penalty.
+    pub fn with_logit_bias(self, logit_bias: Vec<(u32, f32)>) -> Self {
+        Self { filters: Filters { logit_bias, ..self.filters }, ..self }
+    }
+
+    /// Has `constraint` say which tokens may come next. A clone of the request shares it, so run only one of them.
+    pub fn with_constraint(self, constraint: impl Constraint + 'static) -> Self {
+        Self { filters: Filters { constraint: Some(Arc::new(constraint)), ..self.filters }, ..self }
+    }
+
+    /// Says whether each [`Token`](crate::Token) carries its step's log-probs, for which the logits are downloaded.
     pub fn with_logprobs(self, logprobs: bool) -> Self {
         Self { logprobs, ..self }
+    }
+
+    /// Also scores each token of the prompt after the first, with the `top` likeliest in its place. Such a prompt reuses
+    /// nothing, and a pass holds a prefill chunk × the vocabulary of logits.
+    pub fn with_prompt_scores(self, top: usize) -> Self {
+        Self { scores: Some(Scores::Top(top)), ..self }
+    }
+
+    /// The same, with the log-probs of the whole vocabulary in each score.
+    pub fn with_prompt_distributions(self) -> Self {
+        Self { scores: Some(Scores::All), ..self }
+    }
+
+    /// Shares prefixes only with requests of the same salt, so that no other can tell by its speed what this one holds.
+    pub fn with_salt(self, salt: &str) -> Self {
+        Self { salt: Some(salt.into()), ..self }
+    }
+
+    /// Has an engine that speculates draft from this guess at the continuation, token for token, and not from the
+    /// sequence's own text.
+    pub fn with_guess(self, guess: Vec<u32>) -> Self {
+        Self { guess: Some(guess), ..self }
     }
 
     /// The prompt's ids.
@@ -65,22 +109,19 @@ impl Request {
         self.prompt.len().saturating_add(self.token_limit(spec).saturating_sub(1))
     }
 
-    pub(super) fn needs_logits(&self) -> bool {
-        self.logprobs || matches!(self.choice, Choice::Sampled(_))
-    }
-
-    pub(super) fn check_all(requests: &[Self], spec: &ModelSpec) -> Result<()> {
+    /// Refuses requests that the model cannot run, or that are longer than `positions`.
+    pub(super) fn check_all(requests: &[Self], spec: &ModelSpec, positions: usize) -> Result<()> {
         requests.iter().enumerate().try_for_each(|(index, request)| {
-            request.check(spec).map_err(|problem| match requests.len() {
+            request.check(spec, positions).map_err(|problem| match requests.len() {
                 1 => Error::input(format!("the prompt {problem}")),
                 _ => Error::input(format!("prompt {} {problem}", index + 1)),
             })
         })
     }
 
-    fn check(&self, spec: &ModelSpec) -> Result<(), String> {
+    fn check(&self, spec: &ModelSpec, positions: usize) -> Result<(), String> {
         let ModelSpec { vocab_size, max_positions, .. } = *spec;
-        let forced = if let Choice::Forced(tokens) = &self.choice { tokens.as_slice() } else { &[] };
+        let [forced, guess] = [&self.forced, &self.guess].map(|tokens| tokens.as_deref().unwrap_or_default());
         let len = self.prompt.len() + forced.len().saturating_sub(1);
         if self.prompt.is_empty() {
             return Err("is empty; it needs at least one token".to_owned());
@@ -90,53 +131,21 @@ impl Request {
                 "has {len} tokens, past the model's {max_positions} positions (max_position_embeddings)"
             ));
         }
-        match self.prompt.iter().chain(forced).find(|&&id| id as usize >= vocab_size) {
-            Some(id) => Err(format!("has the token id {id}, past the model's vocabulary of {vocab_size}")),
-            None => Ok(()),
+        if let Some(id) = self.prompt.iter().chain(forced).chain(guess).find(|&&id| id as usize >= vocab_size) {
+            return Err(format!("has the token id {id}, past the model's vocabulary of {vocab_size}"));
+        }
+        let is_usable = |&&(id, bias): &&(u32, f32)| (id as usize) < vocab_size && bias < f32::INFINITY;
+        if let Some((id, bias)) = self.filters.logit_bias.iter().find(|entry| !is_usable(entry)) {
+            return Err(format!(
+                "has the logit bias {bias} for token {id}; expected a number for an id below {vocab_size}"
+            ));
+        }
+        match self.positions(spec) {
+            needed if needed > positions => Err(format!(
+                "and its continuation need {needed} positions, which is larger than the work that this engine was loaded \
+                 for ({positions} positions)"
+            )),
+            _ => Ok(()),
         }
     }
-}
-
-/// One generated token.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Token {
-    /// The index of its request.
-    pub request: usize,
-    /// The token that continues the sequence: the greedy, sampled or forced one.
-    pub id: u32,
-    /// What the device's own `GreedyArgmax` chose. Under teacher forcing a faulty device's may be past the vocabulary.
-    pub argmax: u32,
-    /// The log-probability of every token of the vocabulary at this step, before any temperature, if it was asked for.
-    pub logprobs: Option<Vec<f32>>,
-    /// Why the sequence ends here, if it does.
-    pub finish_reason: Option<FinishReason>,
-}
-
-impl Token {
-    /// The `count` likeliest ids with their log-probs, best first. Empty if log-probs were not asked for.
-    pub fn top_logprobs(&self, count: usize) -> Vec<(u32, f32)> {
-        sampling::top(self.logprobs.as_deref().unwrap_or_default(), count)
-    }
-}
-
-/// Why a sequence ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum FinishReason {
-    /// It has all the tokens asked for, or the model has no more positions.
-    Length,
-    /// Its last token is a stop token.
-    Stop,
-}
-
-/// All that one request generated.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Completion {
-    /// The generated ids, with the stop token if there was one.
-    pub token_ids: Vec<u32>,
-    /// Why it ended.
-    pub finish_reason: FinishReason,
 }

@@ -1,6 +1,7 @@
 //! Rotary position embedding, by either of its two paths.
 
 use std::cell::{Cell, OnceCell};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use opsel_ops::extended::{RopePartial, RopePartialArgs};
@@ -30,50 +31,60 @@ pub struct Rope(Rc<Shared>);
 struct Shared {
     context: Context,
     head_dim: usize,
-    short: RopeFrequencies,
-    /// With `longrope`: a length, and the frequencies of every sequence that is longer.
-    long: Option<(usize, RopeFrequencies)>,
-    /// The longest sequence of the engine's work.
-    positions: Cell<usize>,
+    short: Turning,
+    /// With `longrope`: a length, and the turning of every sequence that is longer.
+    long: Option<(usize, Turning)>,
+    /// Whether the sequences of the pass under way are such.
+    is_long: Cell<bool>,
     path: RopePath,
+}
+
+struct Turning {
+    frequencies: RopeFrequencies,
     table: OnceCell<Tensor>,
 }
 
 impl Shared {
-    fn long(&self) -> Option<&(usize, RopeFrequencies)> {
-        self.long.as_ref().filter(|(past, _)| self.positions.get() > *past)
+    fn turning(&self) -> &Turning {
+        self.long.as_ref().filter(|_| self.is_long.get()).map_or(&self.short, |(_, long)| long)
     }
 
     fn frequencies(&self) -> &RopeFrequencies {
-        self.long().map_or(&self.short, |(_, long)| long)
+        &self.turning().frequencies
     }
 
     fn table(&self) -> Result<&Tensor> {
-        self.table.get().ok_or_else(|| Error::input("RoPE has no table until the engine has loaded"))
+        self.turning().table.get().ok_or_else(|| Error::input("RoPE has no table until the engine has loaded"))
     }
 }
 
 impl Rope {
     pub(crate) fn new(context: &Context, config: &RopeConfig, path: RopePath) -> Result<Self> {
+        let (short, turning) = (config.frequencies()?, |frequencies| Turning { frequencies, table: OnceCell::new() });
+        let long = config.long_frequencies()?.filter(|(_, long)| *long != short);
         Ok(Self(Rc::new(Shared {
             context: context.clone(),
             head_dim: config.head_dim,
-            short: config.frequencies()?,
-            long: config.long_frequencies()?,
-            positions: Cell::new(0),
+            short: turning(short),
+            long: long.map(|(past, long)| (past, turning(long))),
+            is_long: Cell::new(false),
             path: if config.is_partial() { RopePath::Cache } else { path },
-            table: OnceCell::new(),
         })))
     }
 
     /// Whether only the start of each head turns.
     fn is_partial(&self) -> bool {
-        self.0.short.head_dim() < self.0.head_dim
+        self.0.short.frequencies.head_dim() < self.0.head_dim
     }
 
-    /// The length that every prompt must pass, when the engine's work has made `longrope` take its long frequencies.
-    pub(crate) fn prompts_past(&self) -> Option<usize> {
-        self.0.long().map(|(past, _)| *past)
+    /// The lengths past which one of `ropes` turns a whole sequence by other frequencies, in order.
+    pub(crate) fn switches(ropes: &[Self]) -> Vec<usize> {
+        BTreeSet::from_iter(ropes.iter().filter_map(|rope| Some(rope.0.long.as_ref()?.0))).into_iter().collect()
+    }
+
+    /// Has the next pass turn as sequences do that are longer than `switch`, and not longer than the next one.
+    pub(crate) fn turn_as_past(&self, switch: usize) {
+        self.0.is_long.set(self.0.long.as_ref().is_some_and(|(past, _)| *past <= switch));
     }
 
     /// Interns a place that rotates a tensor.
@@ -86,14 +97,28 @@ impl Rope {
         Ok(Rotary { rope: self.clone(), site })
     }
 
-    pub(crate) fn build_table(&self, positions: usize) -> Result<()> {
-        self.0.positions.set(positions);
-        if self.0.path == RopePath::Cache {
-            let site = self.0.context.site::<RopeCosSinCache>("rope")?;
-            let table = site.call(RopeCosSinCacheArgs::new(self.0.frequencies(), positions))?;
-            self.0.table.get_or_init(|| table);
+    /// Whether sequences of up to `positions` tokens take one table more than [`RopeConfig::op_counts`] declares.
+    pub(crate) fn has_second_table(&self, positions: usize) -> bool {
+        self.0.path == RopePath::Cache && self.0.long.as_ref().is_some_and(|(past, _)| positions > *past)
+    }
+
+    pub(crate) fn build_tables(&self, positions: usize) -> Result<()> {
+        let build = |Turning { frequencies, table }: &Turning, positions| {
+            let built = self
+                .0
+                .context
+                .site::<RopeCosSinCache>("rope")?
+                .call(RopeCosSinCacheArgs::new(frequencies, positions))?;
+            table.get_or_init(|| built);
+            Ok(())
+        };
+        match &self.0.long {
+            _ if self.0.path == RopePath::Direct => Ok(()),
+            Some((past, long)) if positions > *past => {
+                build(&self.0.short, *past).and_then(|()| build(long, positions))
+            }
+            _ => build(&self.0.short, positions),
         }
-        Ok(())
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::{fixture, fixture_config, fixture_weights, in_memory, json, reference, seeded, with};
 
-fn prompt(seed: u32, len: usize) -> Vec<u32> {
+pub(crate) fn prompt(seed: u32, len: usize) -> Vec<u32> {
     (0..len as u32).map(|index| (seed * 101 + index * index * 7 + index * 31) % 320).collect()
 }
 

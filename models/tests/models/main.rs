@@ -3,6 +3,7 @@
 mod checkpoint;
 mod engine;
 mod gguf;
+mod lifetime;
 mod readers;
 
 use std::path::Path;

@@ -25,6 +25,13 @@ use crate::export::WrongCall;
 use crate::verdict::require_own_providers;
 use crate::{Verdict, prompts};
 
+/// Holds each call of `work` to the reference, and ends it at the first that is beyond tolerance.
+pub(crate) fn first_wrong_call<T>(context: &Context, work: impl FnOnce() -> T) -> Option<CheckedCall> {
+    let checker = Rc::new(Checker::default());
+    context.observing(vec![checker.clone()], work);
+    checker.take().first_wrong
+}
+
 /// The gate's long prompt for this checkpoint, which has up to 320 tokens.
 pub fn long_prompt(checkpoint: &Checkpoint) -> Result<Vec<u32>> {
     Ok(prompts::for_checkpoint(checkpoint)?.pop().unwrap_or_default())

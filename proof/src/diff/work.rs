@@ -5,7 +5,7 @@ use opsel_ops::conformance::Deviation;
 use opsel_ops::unstable::no_deviation;
 use opsel_ops::{Precision, Result};
 
-use crate::gate::{COMPARED, logprob_limit};
+use crate::gate::{COMPARED, logprob_limit, plain};
 
 /// Each request's tokens, with their log-probs.
 pub(super) type Tokens = Vec<Vec<Token>>;
@@ -55,6 +55,7 @@ impl Work {
 fn generate(engine: &mut Engine, requests: impl Iterator<Item = Request>) -> Result<Tokens> {
     let requests: Vec<_> = requests.map(|request| request.with_logprobs(true)).collect();
     let mut tokens = vec![Vec::new(); requests.len()];
+    engine.reschedule(plain, None)?;
     engine.generate(&requests, |token| tokens[token.request].push(token.clone()))?;
     Ok(tokens)
 }

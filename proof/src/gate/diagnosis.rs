@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::goldens::GoldenPrompt;
 use super::near_ties::reconsider;
 use super::phase::{Phase, forced};
+use crate::diff::{CheckedCall, first_wrong_call};
 use crate::fresh::on_fresh;
 
 /// Whether a phase that failed passes when it is run another way. A way that would tell nothing new is `None`.
@@ -25,6 +26,8 @@ pub struct Diagnosis {
     pub unfused_passes: Option<bool>,
     /// On the `reference` device. If it fails there too, the model is miswired.
     pub reference_passes: Option<bool>,
+    /// For the served phase, whose traffic `diff` does not have: its first call that is beyond tolerance.
+    pub first_wrong: Option<CheckedCall>,
 }
 
 /// A phase that failed.
@@ -54,7 +57,15 @@ impl Failure<'_> {
             found.unfused_passes = is_open.then(|| passes(|options| options.fuse(false))).transpose()?;
         }
         let is_explained = [found.eager_passes, found.unfused_passes].contains(&Some(true));
-        if has_oracle && !is_explained {
+        if matches!(self.phase, Phase::Served) && !is_explained {
+            tracing::info!("running what failed again, with each call held to the reference");
+            found.first_wrong = on_fresh(
+                context,
+                |options| options,
+                |fresh| Ok(first_wrong_call(fresh, || self.passes(fresh, self.prompts))),
+            )?;
+        }
+        if has_oracle && !is_explained && found.first_wrong.is_none() {
             tracing::info!("running what failed on the reference device");
             let reference = Context::open(&ContextOptions::new(REFERENCE_DEVICE))?;
             let is_alone = matches!(self.phase, Phase::OneAtATime);
@@ -103,6 +114,6 @@ impl fmt::Display for Diagnosis {
         for (passes, if_so, if_not) in ways {
             passes.iter().try_for_each(|&passes| writeln!(f, "diagnosis: {}", if passes { if_so } else { if_not }))?;
         }
-        Ok(())
+        self.first_wrong.iter().try_for_each(|call| write!(f, "diagnosis: the first wrong call is\n{call}"))
     }
 }

@@ -7,6 +7,7 @@ mod pair;
 mod phase;
 mod report;
 mod score;
+mod served;
 
 use std::path::Path;
 
@@ -22,18 +23,20 @@ use self::near_ties::reconsider;
 use self::pair::Pair;
 pub use self::pair::PairResult;
 pub use self::phase::BatchedPhase;
+pub(crate) use self::phase::plain;
 use self::phase::{Phase, forced, one_at_a_time};
 pub use self::report::{Bootstrap, GateReport};
 pub use self::score::{Agreement, PromptResult};
 pub(crate) use self::score::{COMPARED, logprob_limit, nats};
+pub use self::served::{ServedPhase, Traffic};
 use crate::file::error_in;
 use crate::prompts::{self, BATCH, PROMPTS, STEPS};
 use crate::verdict::{require_own_providers, require_real_numbers};
 use crate::{BackendProof, Verdict, blind_spots, lane_name};
 
-/// Runs the prompts, one at a time on one pool of blocks, for 16 tokens each, and then as one ragged batch. At each step
-/// it notes the device's own choice and log-probs, and then feeds the oracle's token, so that every position can be
-/// compared. Observers see the first phase, which then runs again without them.
+/// Runs the prompts, one at a time on one pool of blocks, for 16 tokens each, then as one ragged batch, and then as a
+/// server's traffic. At each step it notes the device's own choice and log-probs, and then feeds the oracle's token, so
+/// that every position can be compared. Observers see the first phase, which then runs again without them.
 ///
 /// Without `goldens` the oracle is the `reference` device, which checks the providers but not the model's wiring.
 /// Nothing else may have run on `context`, since the proof reads all of its stats. A failure is run again on fresh
@@ -74,7 +77,7 @@ pub fn gate(
 
     // What an observer waits for cannot go wrong in the ways that it does in a plain run.
     let observed_passes = context.is_observed().then(|| count_passes(&results, precision) == results.len());
-    let (pair, batched, diagnosis) = context.observing(Vec::new(), || {
+    let (pair, batched, served, diagnosis) = context.observing(Vec::new(), || {
         if observed_passes == Some(true) {
             results = Phase::OneAtATime.run(&mut engine, &prompts)?;
             settle(Phase::OneAtATime, &mut engine, &mut results)?;
@@ -89,26 +92,31 @@ pub fn gate(
         settle(Phase::Batched, &mut engine, &mut together)?;
         let batched =
             BatchedPhase { passed: count_passes(&together, precision), results: together, proof: prove(&engine) };
+        let (mut in_traffic, traffic) = served::run(&mut engine, &prompts)?;
+        settle(Phase::Served, &mut engine, &mut in_traffic)?;
+        let passed = count_passes(&in_traffic, precision);
+        let served = ServedPhase { passed, results: in_traffic, proof: prove(&engine), traffic };
         drop(engine);
 
         let shortest_failing = |(phase, results): (Phase, &[PromptResult])| {
             let failing = prompts.iter().zip(results).filter(|(_, result)| result.failure(precision).is_some());
             Some((phase, failing.min_by_key(|(golden, _)| golden.prompt_ids.len())?.0))
         };
-        let phases = [(Phase::OneAtATime, &results[..]), (Phase::Batched, &batched.results)];
+        let phases =
+            [(Phase::OneAtATime, &results[..]), (Phase::Batched, &batched.results), (Phase::Served, &served.results)];
         let Some((phase, shortest_failing)) = phases.into_iter().find_map(shortest_failing) else {
-            return Ok((pair, batched, None));
+            return Ok((pair, batched, served, None));
         };
         let failure = Failure { checkpoint, options, phase, prompts: &prompts, shortest_failing };
         let diagnosis = failure.diagnose(context, oracle != REFERENCE_DEVICE)?;
         let observed_passes = observed_passes.filter(|_| matches!(phase, Phase::OneAtATime));
-        Result::<_>::Ok((pair, batched, Some(Diagnosis { observed_passes, ..diagnosis })))
+        Result::<_>::Ok((pair, batched, served, Some(Diagnosis { observed_passes, ..diagnosis })))
     })?;
 
     let with = |agreement| results.iter().filter(|result| result.agreement == agreement).count();
     let passed = count_passes(&results, precision);
-    let holds =
-        diagnosis.is_none() && proof.holds && batched.proof.holds && pair.as_ref().is_none_or(|pair| pair.holds);
+    let is_proved = proof.holds && batched.proof.holds && served.proof.holds && served.traffic.problems().count() == 0;
+    let holds = diagnosis.is_none() && is_proved && pair.as_ref().is_none_or(|pair| pair.holds);
     Ok(GateReport {
         verdict: if holds { Verdict::Pass } else { Verdict::Fail },
         architecture: checkpoint.architecture(),
@@ -133,6 +141,7 @@ pub fn gate(
         warnings,
         unreached,
         batched,
+        served,
         diagnosis,
     })
 }

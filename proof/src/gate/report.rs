@@ -9,17 +9,17 @@ use serde::Serialize;
 use super::goldens::LONG;
 use super::phase::CHUNK;
 use super::score::{COMPARED, logprob_limit, nats};
-use super::{BatchedPhase, Diagnosis, PairResult, PromptResult};
+use super::{BatchedPhase, Diagnosis, PairResult, PromptResult, ServedPhase};
 use crate::blind_spots::not_reached;
 use crate::prompts::{BATCH, STEPS};
 use crate::quote::shell_option;
-use crate::{BackendProof, JunitCase, Verdict};
+use crate::{BackendProof, CheckedCall, JunitCase, Verdict};
 
 /// The result of [`gate`](crate::gate()). Its `Display` is the report that `opsel gate` prints.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct GateReport {
-    /// A pass needs every prompt and the backend proof in both phases, and the golden pair if there is one.
+    /// A pass needs every prompt and the backend proof in all three phases, and the golden pair if there is one.
     pub verdict: Verdict,
     /// The model's architecture.
     pub architecture: &'static str,
@@ -66,12 +66,14 @@ pub struct GateReport {
     pub unreached: Vec<String>,
     /// The second phase. The fields above describe the first.
     pub batched: BatchedPhase,
-    /// Where to look, when a prompt failed in either.
+    /// The third phase.
+    pub served: ServedPhase,
+    /// Where to look, when a prompt failed in any.
     pub diagnosis: Option<Diagnosis>,
 }
 
 impl GateReport {
-    /// A JUnit case for each prompt, for the proof, for the pair and for the batched phase.
+    /// A JUnit case for each prompt, for the proof, for the pair and for each later phase.
     pub fn junit(&self) -> Vec<JunitCase> {
         let class = format!("gate.{}", self.lane);
         let case = |name: &str, failure: Option<String>| JunitCase::checked(&class, name, failure.as_deref());
@@ -82,23 +84,39 @@ impl GateReport {
             .zip(1..)
             .map(|(result, n)| case(&format!("prompt {n}"), result.failure(self.precision)));
         let pair = self.pair.as_ref().map(|pair| case("golden pair", joined(&pair.problems)));
-        let batched = case("batched phase", joined(&self.batched_problems()));
-        prompts.chain([case("backend proof", joined(&self.proof.problems))]).chain(pair).chain([batched]).collect()
+        let later = [
+            case("batched phase", joined(&self.batched_problems())),
+            case("served phase", joined(&self.served_problems())),
+        ];
+        prompts.chain([case("backend proof", joined(&self.proof.problems))]).chain(pair).chain(later).collect()
     }
 
-    /// The prompts that failed in the batch, and what broke the proof there if it held before.
-    pub(crate) fn batched_problems(&self) -> Vec<String> {
+    fn batched_problems(&self) -> Vec<String> {
+        self.problems_of(&self.batched.results, [&self.proof, &self.batched.proof])
+    }
+
+    fn served_problems(&self) -> Vec<String> {
+        let ServedPhase { results, proof, traffic, .. } = &self.served;
+        self.problems_of(results, [&self.batched.proof, proof]).into_iter().chain(traffic.problems()).collect()
+    }
+
+    /// The prompts that failed in a later phase, and what broke the proof there if it held before.
+    fn problems_of(&self, results: &[PromptResult], [before, after]: [&BackendProof; 2]) -> Vec<String> {
         let failed = |(result, n): (&PromptResult, usize)| {
             Some(format!("prompt {n} ({} tokens): {}", result.prompt_tokens, result.failure(self.precision)?))
         };
-        let unproved = self.batched.proof.problems.iter().filter(|_| self.proof.holds).cloned();
-        self.batched.results.iter().zip(1..).filter_map(failed).chain(unproved).collect()
+        let unproved = after.problems.iter().filter(|_| before.holds).cloned();
+        results.iter().zip(1..).filter_map(failed).chain(unproved).collect()
     }
 
     /// The kind of `diff` that can show this failure, with the work of the worst prompt.
     fn hint(&self) -> String {
         let Some(diagnosis) = &self.diagnosis else { return String::new() };
         let is_batch = self.passed == self.prompts;
+        if is_batch && self.batched.passed == self.prompts {
+            let at = |call: &CheckedCall| format!("; the first wrong call is {} at {}", call.op, call.site);
+            return diagnosis.first_wrong.as_ref().map(at).unwrap_or_default();
+        }
         let results = if is_batch { &self.batched.results } else { &self.results };
         let failing = results.iter().filter(|result| result.failure(self.precision).is_some());
         let worst = failing.max_by(|a, b| a.logprob_error(self.precision).total_cmp(&b.logprob_error(self.precision)));
@@ -164,22 +182,33 @@ impl fmt::Display for GateReport {
             writeln!(f, "golden pair of `{}`: none, so no free run was checked", self.lane)?;
         }
         write!(f, "{}", self.proof)?;
-        let (batched, problems) = (self.batched.passed, self.batched_problems());
-        let state = if self.batched.proof.holds { "holds" } else { "does not hold" };
-        writeln!(
-            f,
-            "in batches of up to {BATCH} and chunks of {CHUNK}: {batched} of {prompts} passed, the proof {state}"
-        )?;
-        if passed == prompts {
-            problems.iter().try_for_each(|problem| writeln!(f, "  {problem}"))?;
+        let Self { batched, served, .. } = self;
+        let later = [
+            (
+                "batched",
+                format!("in batches of up to {BATCH} and chunks of {CHUNK}"),
+                batched.passed,
+                &batched.proof,
+                self.batched_problems(),
+            ),
+            ("served", format!("served with {}", served.traffic), served.passed, &served.proof, self.served_problems()),
+        ];
+        // What fails in one phase mostly fails in the next, and is told once.
+        let (mut is_told, mut failing) = (passed != prompts, String::new());
+        for (name, how, passed, proof, problems) in later {
+            let state = if proof.holds { "holds" } else { "does not hold" };
+            writeln!(f, "{how}: {passed} of {prompts} passed, the proof {state}")?;
+            problems.iter().filter(|_| !is_told).try_for_each(|problem| writeln!(f, "  {problem}"))?;
+            is_told |= passed != *prompts;
+            failing.extend((!problems.is_empty()).then(|| format!(", the {name} phase fails")));
         }
         self.diagnosis.iter().try_for_each(|diagnosis| write!(f, "{diagnosis}"))?;
-        let (batch, hint) = (if problems.is_empty() { "" } else { ", the batched phase fails" }, self.hint());
+        let hint = self.hint();
         let (proof, banner) = (if self.proof.holds { "holds" } else { "does not hold" }, self.verdict.banner());
         let pair =
             if self.pair.as_ref().is_some_and(|pair| !pair.holds) { ", the golden pair does not hold" } else { "" };
         let beyond = not_reached(&self.unreached);
-        writeln!(f, "{banner}: {passed} of {prompts} prompts, the backend proof {proof}{pair}{batch}{beyond}{hint}")
+        writeln!(f, "{banner}: {passed} of {prompts} prompts, the backend proof {proof}{pair}{failing}{beyond}{hint}")
     }
 }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::inputs::case_ids_sha256;
 use super::plan::{Lane, Options};
 use crate::file::{error_in, read_versioned, write_whole};
-use crate::{Biased, CaseStatus, ConformReport, GateReport, JunitCase, Verdict};
+use crate::{Biased, CaseStatus, ConformReport, GateReport, JunitCase, Traffic, Verdict};
 
 const VERSION: u64 = 2;
 /// How the reason starts when a case or a gate cost its process.
@@ -114,6 +114,11 @@ pub(super) struct GateFigures {
     /// The prompts that passed in the batched phase.
     #[serde(default)]
     pub(super) passed_batched: Option<usize>,
+    /// The same for the served phase, and what that phase did.
+    #[serde(default)]
+    pub(super) passed_served: Option<usize>,
+    #[serde(default)]
+    traffic: Option<Traffic>,
     strict: usize,
     near_tie: usize,
     divergent: usize,
@@ -255,11 +260,11 @@ impl ModelResult {
     }
 
     pub(super) fn of(report: &GateReport) -> Self {
-        // The last proof covers both phases.
-        let tallies = &report.batched.proof.ops;
+        // The last proof covers all phases.
+        let tallies = &report.served.proof.ops;
         let (declines, fallbacks) = tallies.iter().fold((0, 0), |sum, it| (sum.0 + it.declines, sum.1 + it.fallbacks));
         let failing: BTreeMap<_, _> = report.junit().iter().filter_map(JunitCase::failure).collect();
-        let numbers_hold = [report.passed, report.batched.passed] == [report.prompts; 2]
+        let numbers_hold = [report.passed, report.batched.passed, report.served.passed] == [report.prompts; 3]
             && report.pair.as_ref().is_none_or(|pair| pair.holds);
         let status = match report.verdict {
             Verdict::Pass => Status::Passed,
@@ -276,6 +281,8 @@ impl ModelResult {
             prompts: report.prompts,
             passed: report.passed,
             passed_batched: Some(report.batched.passed),
+            passed_served: Some(report.served.passed),
+            traffic: Some(report.served.traffic),
             strict: report.strict,
             near_tie: report.near_tie,
             divergent: report.divergent,

@@ -15,12 +15,16 @@ use crate::file::error_in;
 pub(super) const OPS_TITLE: &str = "Ops: conformance of every available provider";
 pub(super) const MODELS_TITLE: &str = "Models: the parity gate on an outside oracle's goldens, with the backend proof";
 pub(super) const LANE_HEADER: [&str; 8] = ["Lane", "Device", "Ran on", "SDK", "Date", "Options", "Class", "Providers"];
-pub(super) const LEGEND: [[&str; 2]; 10] = [
+pub(super) const LEGEND: [[&str; 2]; 11] = [
     ["✅ hardware", "Passed on the chip that the providers are written for."],
     ["🧪 simulator, 🧪 stand-in", "Passed with real numbers, but not on that chip."],
     ["↩️ declined", "Nothing was wrong, but the device declined a real model's shape, or left work to the host."],
     ["❌ failed", "A wrong result, an error, a crash or a hang."],
     ["(biased)", "A provider's errors lean one way. That fails nothing, but such errors add up over layers."],
+    [
+        "(16/16, served)",
+        "The prompts that passed. All passed again as a server's traffic, which shares, preempts, cancels and rolls back.",
+    ],
     ["⚠️ known", "It fails, and the lane lists each failure with a reason."],
     ["⌛ stale", "The lane's sources, the ops' cases and tolerances, or the model's files have changed since it ran."],
     ["decomposed", "A fused op with no provider, which runs as its parts."],
@@ -187,9 +191,14 @@ impl Matrix {
             hashes.is_some_and(|(then, now)| then != now).then_some("the checkpoint's files have changed")
         };
         let mut remarks = Vec::from_iter(result.ending().map(str::to_owned));
-        if let Some(GateFigures { passed, passed_batched, prompts, .. }) = &result.gate {
+        if let Some(GateFigures { passed, passed_batched, passed_served, prompts, .. }) = &result.gate {
             remarks.push(format!("{passed}/{prompts}"));
             remarks.extend(passed_batched.filter(|n| n != passed).map(|n| format!("{n}/{prompts} batched")));
+            remarks.push(match passed_served {
+                Some(served) if served == prompts => "served".to_owned(),
+                Some(served) => format!("{served}/{prompts} served"),
+                None => "not served".to_owned(),
+            });
         }
         Ok(Cell::new(result.status, info.platform, column.lane.known_model(&model.name).is_some(), stale, &remarks))
     }

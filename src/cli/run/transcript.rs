@@ -1,6 +1,6 @@
 //! The text and log-probs of `run`, as they come.
 
-use opsel_models::{FinishReason, Request, TextStream, Token, Tokenizer};
+use opsel_models::{FinishReason, Request, StopStrings, TextStream, Token, Tokenizer};
 use opsel_ops::Error;
 use serde::Serialize;
 
@@ -27,6 +27,7 @@ pub(super) struct Transcript<'a> {
     pub outputs: Vec<Generated>,
     /// Gone once a sequence has ended. Without a tokenizer there are none, and ids are printed.
     streams: Vec<Option<TextStream<'a>>>,
+    stops: Vec<StopStrings>,
     ended: Vec<bool>,
     unprinted: Vec<String>,
     printing: usize,
@@ -37,6 +38,7 @@ impl<'a> Transcript<'a> {
     pub(super) fn new(
         requests: &[Request],
         tokenizer: Option<&'a Tokenizer>,
+        stops: &StopStrings,
         best_logprobs: usize,
     ) -> Result<Self, Error> {
         let output = |request: &Request| Generated {
@@ -51,6 +53,7 @@ impl<'a> Transcript<'a> {
         Ok(Self {
             outputs: requests.iter().map(output).collect(),
             streams: requests.iter().map(stream).collect::<Result<_, _>>()?,
+            stops: vec![stops.clone(); requests.len()],
             ended: vec![false; requests.len()],
             unprinted: (1..=requests.len()).map(heading).collect(),
             printing: 0,
@@ -58,18 +61,22 @@ impl<'a> Transcript<'a> {
         })
     }
 
-    pub(super) fn push(&mut self, token: &Token) -> Result<(), Error> {
+    /// Returns whether the token's text has reached a stop string. Tokens after that are dropped.
+    pub(super) fn push(&mut self, token: &Token) -> Result<bool, Error> {
         let index = token.request;
-        let (output, stream, unprinted) =
-            (&mut self.outputs[index], &mut self.streams[index], &mut self.unprinted[index]);
+        let (output, stream, stops, unprinted) =
+            (&mut self.outputs[index], &mut self.streams[index], &mut self.stops[index], &mut self.unprinted[index]);
+        if stops.has_stopped() {
+            return Ok(true);
+        }
         let known = output.text.len();
         match stream {
-            Some(stream) => output.text += &stream.push(token.id)?,
+            Some(stream) => output.text += &stops.push(&stream.push(token.id)?),
             None if output.token_ids.is_empty() => *unprinted += &token.id.to_string(),
             None => *unprinted += &format!(",{}", token.id),
         }
         if let Some(stream) = stream.take_if(|_| token.finish_reason.is_some()) {
-            output.text += &stream.finish()?;
+            output.text += &(stops.push(&stream.finish()?) + &stops.finish());
         }
         *unprinted += &output.text[known..];
         output.token_ids.push(token.id);
@@ -77,11 +84,11 @@ impl<'a> Transcript<'a> {
             let best = token.top_logprobs(self.best_logprobs);
             output.logprobs.push(best.into_iter().map(|(id, logprob)| Logprob { id, logprob }).collect());
         }
-        if let Some(reason) = token.finish_reason {
+        if let Some(reason) = stops.has_stopped().then_some(FinishReason::Stop).or(token.finish_reason) {
             output.finish_reason = reason;
             self.ended[index] = true;
         }
-        Ok(())
+        Ok(stops.has_stopped())
     }
 
     pub(super) fn print_news(&mut self, out: &mut Output) -> Result<(), Failure> {

@@ -5,6 +5,7 @@ mod honest;
 mod isolation;
 mod matrix;
 mod mistakes;
+mod traffic;
 
 use std::process::{Command, Output};
 

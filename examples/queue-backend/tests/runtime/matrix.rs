@@ -67,5 +67,5 @@ fn bias_is_shown_and_fails_nothing() {
 #[test]
 fn a_gate_that_fails_only_in_a_batch_says_so() {
     let pages = Lane::with("wrong-in-batch:RopeFromCache").matrix("--only first", 1);
-    assert_shows(&pages, &["| first | ❌ failed (16/16, ", "/16 batched) |", "<b>batched phase:</b> prompt "]);
+    assert_shows(&pages, &["| first | ❌ failed (16/16, ", "/16 batched, ", "<b>batched phase:</b> prompt "]);
 }

@@ -21,12 +21,15 @@ fn conform(fault: &str, op: &str, flags: &[&str]) -> &'static str {
     }
 }
 
-fn gate(fault: &str, flags: &[&str]) -> &'static str {
+fn gate(fault: &str, op: &str, flags: &[&str]) -> &'static str {
     let report = json(fault, &[&["gate"], flags].concat());
     match &report["diagnosis"] {
         _ if report["verdict"] == "pass" => "passes",
         _ if report["error"].as_str().is_some_and(|error| error.contains(" during ")) => "names a call",
         _ if report["passed"] == 16 && report["batched"]["passed"] != 16 => "fails in the batch",
+        found if found["first_wrong"]["op"] == op && report["served"]["passed"] != 16 => {
+            "fails when served, and names it"
+        }
         found if found["eager_passes"] == true => "fails: eager steps pass",
         found if found["unfused_passes"] == true => "fails: unfused passes",
         found if found["reference_passes"] == true => "fails",
@@ -55,7 +58,7 @@ fn check(mistake: &str, ops: &[&str]) {
     let model = [timeout, if mistake == "reads-padding" { &["embedded:tiny-odd"] } else { &[] }].concat();
     let row = |op: &&str| {
         let fault = format!("{mistake}:{}", if ["truncates", "one-bucket"].contains(&mistake) { "all" } else { op });
-        let cells = [conform(&fault, op, timeout), gate(&fault, &model), diff(&fault, op, &model)];
+        let cells = [conform(&fault, op, timeout), gate(&fault, op, &model), diff(&fault, op, &model)];
         format!("| `{mistake}` | `{op}` | {} |", cells.join(" | "))
     };
     let missing: Vec<_> = ops.iter().map(row).filter(|row| !page.contains(row)).collect();
@@ -89,6 +92,9 @@ table! {
     stale_positions: RopeFromCache;
     stale_blocks: PagedAttention;
     one_bucket: PagedAttention;
+    writes_shared_block: ReshapeAndCache;
+    keyed_by_place: PagedAttention;
+    never_rolls_back: ReshapeAndCache;
 }
 
 /// `Add` and `GatherRows` make the inputs of other ops' cases, so a mistake of theirs could be blamed on those.

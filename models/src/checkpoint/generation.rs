@@ -1,0 +1,46 @@
+//! How a checkpoint's authors mean it to be sampled.
+
+use opsel_ops::Result;
+
+use super::{Checkpoint, GENERATION_CONFIG, Source};
+
+/// The sampler's settings in `generation_config.json`. One that the file leaves out is `None`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct GenerationDefaults {
+    /// Whether to sample at all.
+    pub do_sample: Option<bool>,
+    /// The temperature.
+    pub temperature: Option<f32>,
+    /// Top-k.
+    pub top_k: Option<usize>,
+    /// Top-p.
+    pub top_p: Option<f32>,
+    /// Min-p.
+    pub min_p: Option<f32>,
+    /// The repetition penalty, which holds for greedy decoding too.
+    pub repetition_penalty: Option<f32>,
+    /// The presence penalty.
+    pub presence_penalty: Option<f32>,
+    /// The most tokens to generate.
+    pub max_new_tokens: Option<usize>,
+}
+
+impl Checkpoint {
+    /// The sampler's settings in `generation_config.json`, or in `config.json` if there is no such file.
+    pub fn generation_defaults(&self) -> Result<GenerationDefaults> {
+        let own = if let Source::Files(files) = &self.source { files.json(GENERATION_CONFIG)? } else { None };
+        let config = own.as_ref().unwrap_or(&self.config);
+        Ok(GenerationDefaults {
+            do_sample: config.get("do_sample")?,
+            temperature: config.get("temperature")?,
+            // vLLM spells "all" as -1, and some checkpoints follow it.
+            top_k: config.get::<isize>("top_k")?.map(|top_k| top_k.max(0).unsigned_abs()),
+            top_p: config.get("top_p")?,
+            min_p: config.get("min_p")?,
+            repetition_penalty: config.positive("repetition_penalty")?.map(|penalty| penalty as f32),
+            presence_penalty: config.get("presence_penalty")?,
+            max_new_tokens: config.get("max_new_tokens")?,
+        })
+    }
+}
