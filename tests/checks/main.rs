@@ -8,6 +8,7 @@ mod goldens;
 mod known;
 mod lanes;
 mod matrix;
+mod mixtures;
 mod model_author;
 mod npu;
 mod processes;

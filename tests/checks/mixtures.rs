@@ -1,6 +1,6 @@
 //! Near-ties between experts, which are no fault, and mistakes in mixtures, which are.
 //!
-//! `tiny-mixtral-4bit` is `fixtures/tiny-mixtral` as mlx-lm quantises it to 4 bits in groups of 32.
+//! `tiny-mixtral-4bit` is `fixtures/tiny-mixtral` as mlx-lm quantises it to 4 bits in groups of 32, with its goldens.
 
 use std::fs;
 
@@ -9,9 +9,13 @@ use serde_json::{Value, json};
 use crate::model_author::{copy_of, edit};
 use crate::{opsel, opsel_at};
 
+const FOUR_BITS: &str = "tests/checks/tiny-mixtral-4bit";
+
 #[test]
 fn a_near_tie_between_experts_does_not_fail_the_gate() {
-    let gate = "gate tests/checks/tiny-mixtral-4bit";
+    let gate = &format!("gate {FOUR_BITS} --goldens {FOUR_BITS}");
+    opsel(&format!("gate {FOUR_BITS}")).exits(0);
+    opsel(&format!("diff {FOUR_BITS} --goldens {FOUR_BITS}")).exits(0);
     opsel(gate).exits(0).says("near-ties between experts").says("PASS: 16 of 16");
     let report = opsel(&format!("{gate} --json")).exits(0).json();
     let followed = report["results"].as_array().unwrap().iter().filter(|result| result["expert_near_ties"] != 0);

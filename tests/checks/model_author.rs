@@ -80,7 +80,7 @@ fn a_mistake_in_one_sampled_row_fails_a_dense_model_in_either_class() {
         let (sample, zeros) = (it["logits"].as_u64().unwrap() as usize, json!(vec![0; 16]));
         it["samples"][sample]["values"][2] = zeros;
     });
-    opsel_at("diff {} --goldens {}", folder.path()).exits(1).says("reduced class").says("FAIL: the logits");
+    opsel_at("diff {} --goldens {}", folder.path()).exits(1).says("reduced class").says("FAIL: the output of lm_head");
 }
 
 #[test]

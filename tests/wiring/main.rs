@@ -87,8 +87,11 @@ fn each_mistake_is_located_to_its_layer_and_module() {
             let report = diff(Some((mistake, layer)), weights);
             let wrong = report.first_wrong.as_ref().unwrap_or_else(|| panic!("{mistake:?} passed: {report}"));
             assert_eq!((report.verdict, wrong.layer), (Verdict::Fail, Some(layer)), "{mistake:?}: {report}");
-            // Where attention is wrong, nothing tells a folded factor from the mistake, so the hint names both.
+            // An MLP in halves has no call that stands for its last projection, so its mistake shows in the layer's output.
+            let module =
+                if (mistake, weights) == (Mistake::WrongActivation, Weights::Rearranged) { "" } else { module };
             let module = format!("model.layers.{layer}{module}");
+            // Where attention is wrong, nothing tells a folded factor from the mistake, so the hint names both.
             let is_hinted =
                 weights == Weights::Folded && wrong.hint.as_ref().is_some_and(|it| it.contains("on purpose"));
             assert!(wrong.module == module || is_hinted, "{mistake:?}, {weights:?}: {report}");

@@ -107,6 +107,11 @@ impl Matrix {
         if let Err(refusal) = options.check(context, checkpoint.architecture()) {
             return Ok(ModelResult::without_gate(Status::Declined, refusal.to_string()));
         }
+        if checkpoint.spec().kv_layers.iter().any(|layer| layer.f32)
+            && let Err(refusal) = context.require_f32(checkpoint.architecture())
+        {
+            return Ok(ModelResult::without_gate(Status::Declined, refusal.to_string()));
+        }
         let run = || match gate(context, &checkpoint, Some(&goldens), &options) {
             Ok(report) if report.oracle == REFERENCE_DEVICE => Err(Error::input(format!(
                 "the goldens of `{}` are from the reference device, and so no evidence about a model",

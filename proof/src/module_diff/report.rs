@@ -128,10 +128,14 @@ impl ModuleDiffReport {
                 writeln!(f, "excused: token {token} from {} on, since its experts nearly tie", module.place())?;
             }
         }
-        let harmless: Vec<_> = modules().filter(|module| module.harmless).collect();
+        let harmless: Vec<_> =
+            modules().take_while(|module| !module.differs()).filter(|module| module.harmless).collect();
         if let [first, ..] = harmless[..] {
             let (count, first) = (harmless.len(), first.place());
-            writeln!(f, "{count} of the oracle's values, such as {first}, take another form that does not carry on")?;
+            writeln!(
+                f,
+                "{count} of the oracle's values, such as {first}, take another form here, so what follows decides"
+            )?;
         }
         Ok(())
     }
