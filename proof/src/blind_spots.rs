@@ -3,8 +3,11 @@
 use std::collections::BTreeSet;
 
 use opsel_models::Checkpoint;
+use serde_json::Value;
 
 use crate::prompts;
+
+const TRAINED: &str = "original_max_position_embeddings";
 
 /// Logs a warning for each kind of vector in which a gate cannot see a mistake, and returns them.
 pub(crate) fn warn(checkpoint: &Checkpoint) -> Vec<String> {
@@ -34,8 +37,24 @@ fn constant(checkpoint: &Checkpoint, suffix: &str, kind: &str, mistake: &str) ->
 pub(crate) fn unreached(checkpoint: &Checkpoint, prompt_lengths: impl Iterator<Item = usize>) -> Vec<String> {
     let beyond = prompt_lengths.max().unwrap_or(0)..prompts::room(checkpoint);
     let windows = checkpoint.spec().kv_layers.iter().filter_map(|layer| Some((layer.window?, "window of")));
-    let changes = BTreeSet::from_iter(windows.filter(|(length, _)| beyond.contains(length)));
+    let keys = ["rope_parameters", "rope_scaling", "text_config", TRAINED];
+    let config = Value::from_iter(keys.map(|key| (key, checkpoint.config().get::<Value>(key).ok().flatten())));
+    let changes =
+        BTreeSet::from_iter(windows.chain(rope_changes(&config)).filter(|(length, _)| beyond.contains(length)));
     changes.into_iter().map(|(length, what)| format!("its {what} {length} tokens")).collect()
+}
+
+/// They are read from the config, so that a model which ignores one is not taken to have none.
+fn rope_changes(config: &Value) -> Vec<(usize, &'static str)> {
+    let mut changes = Vec::new();
+    for section in config.as_object().into_iter().flat_map(|fields| fields.values()) {
+        let length = config[TRAINED].as_u64().or(section[TRAINED].as_u64()).map(|length| length as usize);
+        let scales_queries = section["llama_4_scaling_beta"].as_f64().is_some_and(|beta| beta != 0.0);
+        changes.extend(length.zip(section["long_factor"].is_array().then_some("RoPE switch at")));
+        changes.extend(length.zip(scales_queries.then_some("scaling of queries from")));
+        changes.extend(rope_changes(section));
+    }
+    changes
 }
 
 /// The end of a verdict's line.

@@ -38,5 +38,6 @@ pub use lane::lane_name;
 pub use matrix::{Matrix, MatrixReport};
 pub use module_diff::{Activations, ComparedModule, ModuleDiffReport, Side, diff_modules};
 pub use quote::{shell_option, shell_word};
+pub use routing::NearTie;
 pub use trace::Trace;
 pub use verdict::Verdict;

@@ -8,8 +8,9 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use opsel_ops::extended::RouteExperts;
-use opsel_ops::unstable::{InspectCall, InspectContext, ShadowKv};
+use opsel_ops::unstable::{InspectCall, ShadowKv};
 use opsel_ops::{CallEvent, Context, HostTensor, Observer, Precision, Result, registry};
+use serde::Serialize;
 
 /// A router's logits for one token, and the experts that were chosen by them.
 struct Choice {
@@ -21,20 +22,25 @@ struct Choice {
 #[derive(Default)]
 pub(crate) struct Choices(RefCell<HashMap<String, Vec<Choice>>>);
 
-/// A row of a call in which the reference took the device's experts in place of its own.
-pub(crate) struct NearTie {
-    pub(crate) site: String,
-    pub(crate) row: usize,
+/// A token whose experts nearly tie, and for which a device chose others than the `reference` device does.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct NearTie {
+    /// The site of the call that chose them.
+    pub site: String,
+    /// The token's row in that call, from 0.
+    pub row: usize,
 }
 
-struct Follower {
+/// Gives a token the device's experts if the device's logits for it were the same but for rounding.
+pub(crate) struct Follower {
     choices: Rc<Choices>,
     rounding: f32,
     near_ties: RefCell<Vec<NearTie>>,
 }
 
 /// How far rounding may move a router's logits, as a share of the largest in their row.
-pub(crate) fn rounding(precision: Precision) -> f32 {
+fn rounding(precision: Precision) -> f32 {
     if precision == Precision::Full { 0.01 } else { 0.1 }
 }
 
@@ -64,17 +70,15 @@ impl Observer for Choices {
 }
 
 impl Choices {
-    /// Runs `work` on `reference`, where a token gets the device's experts if the device's logits for it were the same
-    /// but for the rounding of its class.
-    pub(crate) fn follow<T>(
-        self: &Rc<Self>,
-        reference: &Context,
-        precision: Precision,
-        work: impl FnOnce() -> Result<T>,
-    ) -> Result<(T, Vec<NearTie>)> {
-        let follower = Follower { choices: self.clone(), rounding: rounding(precision), near_ties: RefCell::default() };
-        let follower = Rc::new(follower);
-        Ok((reference.observing(vec![follower.clone()], work)?, follower.near_ties.take()))
+    /// The observer for a run on the reference device that follows them. `precision` is the class that they were made in.
+    pub(crate) fn follower(self: &Rc<Self>, precision: Precision) -> Rc<Follower> {
+        Rc::new(Follower { choices: self.clone(), rounding: rounding(precision), near_ties: RefCell::default() })
+    }
+}
+
+impl Follower {
+    pub(crate) fn near_ties(&self) -> Vec<NearTie> {
+        self.near_ties.take()
     }
 }
 

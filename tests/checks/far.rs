@@ -60,7 +60,8 @@ fn the_verdict_of_older_goldens_says_what_they_do_not_reach() {
     for check in ["gate {} --goldens {}", "diff {} --goldens {}", "gate {}"] {
         let ran = opsel_at(check, folder.path()).exits(0);
         let verdict = ran.stdout.lines().last().unwrap();
-        assert!(verdict.contains("; no prompt reaches past its window of 340 tokens"), "{verdict}");
+        let unreached = "; no prompt reaches past its window of 340 tokens or its RoPE switch at 512 tokens";
+        assert!(verdict.ends_with(unreached), "{verdict}");
     }
 }
 

@@ -54,6 +54,7 @@ impl Queue {
     ) -> Result<()> {
         let outputs: Vec<_> = outputs.iter().map(|buffer| buffer.view.clone()).collect();
         let mistake = self.fault.at_launch(op, &mut inputs, self.is_busy.get());
+        self.fault.expose(mistake, &outputs);
         let job = move || {
             let results = kernel(&inputs).into_iter().zip(&outputs);
             results.for_each(|(values, output)| match mistake {
@@ -70,11 +71,17 @@ impl Queue {
 
     /// Queues a copy from the host, which pads with zeros.
     pub fn copy(&self, to: &View, values: Vec<f32>) -> Result<()> {
+        self.start_upload()?;
         let to = to.clone();
         self.issue(Arc::new(move || {
             to.write(0, &values);
             (0..to.rows).for_each(|row| (to.cols..to.padded_cols()).for_each(|col| to.set(row, col, 0.0)));
         }))
+    }
+
+    fn start_upload(&self) -> Result<()> {
+        let spoil = |view: View| self.issue(Arc::new(move || view.write(0, &vec![1.0; view.rows * view.cols])));
+        self.fault.overtaken(self.is_busy.get()).into_iter().try_for_each(spoil)
     }
 
     fn issue(&self, job: Job) -> Result<()> {
@@ -125,6 +132,7 @@ impl Device for Queue {
     }
 
     fn prepare_weight(&self, weight: &HostWeight, _: WeightRole) -> Result<Arc<[f32]>> {
+        self.start_upload()?;
         Ok(weight.floats().into_iter().map(|value| DType::BF16.round(value)).collect())
     }
 

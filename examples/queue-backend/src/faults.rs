@@ -1,6 +1,6 @@
 //! The mistakes that can be planted. A backend of your own needs nothing of this file.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::str::FromStr;
 
 use opsel::ops::*;
@@ -26,6 +26,8 @@ pub enum Mistake {
     Overruns,
     /// The kernel runs at once, ahead of the queue.
     NoWait,
+    /// While the pool is new, an upload overtakes this queued kernel, and lands in the memory that it works in.
+    EarlyUpload,
     /// The device merges the kernel with the one just queued, wrongly: a norm with a sum, an activation with a product.
     HiddenFusion,
     /// The rows of a batch are taken for one sequence.
@@ -62,13 +64,14 @@ pub enum Mistake {
 
 use Mistake::*;
 
-const NAMES: [(&str, Mistake); 22] = [
+const NAMES: [(&str, Mistake); 23] = [
     ("unwritten", Unwritten),
     ("assumes-zeros", AssumesZeros),
     ("cached-by-shape", CachedByShape),
     ("reads-padding", ReadsPadding),
     ("overruns", Overruns),
     ("no-wait", NoWait),
+    ("early-upload", EarlyUpload),
     ("hidden-fusion", HiddenFusion),
     ("wrong-in-batch", WrongInBatch),
     ("wrong-in-second-chunk", WrongInSecondChunk),
@@ -121,6 +124,8 @@ pub struct Fault {
     op: String,
     last_op: Cell<&'static str>,
     kept: RefCell<Vec<(Table, View)>>,
+    /// The outputs of the first launch that an upload may overtake, until the next upload.
+    exposed: OnceCell<Cell<Vec<View>>>,
     pub traffic: RefCell<Traffic>,
 }
 
@@ -143,7 +148,8 @@ impl Fault {
     }
 
     pub fn allows_fusion(&self) -> Result<(), Unavailable> {
-        let allows = matches!(self.planted.get(), None | Some(Wrong | StalePositions | StaleBlocks | OneBucket));
+        let allows =
+            matches!(self.planted.get(), None | Some(Wrong | EarlyUpload | StalePositions | StaleBlocks | OneBucket));
         if allows { Ok(()) } else { Err(Unavailable::new("a mistake is planted in its parts")) }
     }
 
@@ -162,6 +168,18 @@ impl Fault {
             inputs.iter_mut().for_each(|input| input.overread = input.padded_cols() - input.cols);
         }
         Some(mistake)
+    }
+
+    /// Notes the `outputs` of a launch that has this `mistake`.
+    pub fn expose(&self, mistake: Option<Mistake>, outputs: &[View]) {
+        if mistake == Some(EarlyUpload) {
+            self.exposed.get_or_init(|| Cell::new(outputs.to_vec()));
+        }
+    }
+
+    /// The outputs that an upload spoils. `is_busy` says that their kernel has not been waited for.
+    pub fn overtaken(&self, is_busy: bool) -> Vec<View> {
+        self.exposed.get().map(Cell::take).filter(|_| is_busy).unwrap_or_default()
     }
 
     /// What a kernel of `op` reads in place of the step's own table.

@@ -38,7 +38,8 @@ pub(super) fn reconsider(
             let mut engine = Engine::load(&reference, checkpoint, options, &requests)?;
             engine.generate(&requests, |token| steps.push(token.clone())).map(|_| steps)
         };
-        let (steps, ties) = choices.follow(&reference, precision, run)?;
+        let follower = choices.follower(precision);
+        let (steps, ties) = (reference.observing(vec![follower.clone()], run)?, follower.near_ties());
         let followed = result.against(&golden.retold_by(&steps), ties.len());
         if ties.is_empty() || fails(&followed) || PromptResult::new(golden, &run()?).failure(Precision::Full).is_some()
         {

@@ -14,9 +14,9 @@ pub(super) struct Reading {
     pub(super) nodes: Vec<usize>,
     /// Whether the columns are not where the oracle has them.
     pub(super) is_rearranged: bool,
-    /// The index of each row that is not excused, and its values as shares of the sample's scale.
-    rows: Vec<(usize, Vec<f32>)>,
-    /// The root mean square of a row's errors, in the worst of those rows.
+    /// Each row's values, as shares of the sample's scale.
+    rows: Vec<Vec<f32>>,
+    /// The root mean square of a row's errors, in the worst row.
     pub(super) error: f32,
 }
 
@@ -39,12 +39,11 @@ impl Sample<'_> {
     ///
     /// It gives up at the first column that alone would take the error over `bound`.
     pub(super) fn gather(&self, nodes: &[Node], candidates: &[usize], bound: f32) -> Option<Reading> {
-        let rows = self.counted_rows(&nodes[*candidates.iter().max()?]);
-        let most = (rows.len() * self.columns.len()) as f32 * bound * bound;
+        let most = (self.values.len() * self.columns.len()) as f32 * bound * bound;
         let nearest = |index: usize| {
             let miss = |node: usize, column: usize| -> f32 {
-                let of_row = |&row: &usize| nodes[node].rows[row][column] / self.scales[row] - self.values[row][index];
-                rows.iter().map(of_row).map(|miss| miss * miss).sum::<f32>().min(UNBOUNDED)
+                let of_row = |row: usize| nodes[node].rows[row][column] / self.scales[row] - self.values[row][index];
+                (0..self.values.len()).map(of_row).map(|miss| miss * miss).sum::<f32>().min(UNBOUNDED)
             };
             let places = candidates.iter().flat_map(|&node| (0..nodes[node].width()).map(move |column| (node, column)));
             let misses = places.map(|(node, column)| (miss(node, column), (node, column)));
@@ -53,32 +52,28 @@ impl Sample<'_> {
         Some(self.at(nodes, &(0..self.columns.len()).map(nearest).collect::<Option<Vec<_>>>()?, true))
     }
 
-    fn counted_rows(&self, node: &Node) -> Vec<usize> {
-        (0..self.values.len()).filter(|row| !node.excused.contains(row)).collect()
-    }
-
     /// `places` has a call and one of its columns for each of this sample's columns.
     fn at(&self, nodes: &[Node], places: &[(usize, usize)], is_rearranged: bool) -> Reading {
-        let used = Vec::from_iter(BTreeSet::from_iter(places.iter().map(|place| place.0)));
-        let values = |row: usize| places.iter().map(move |&(node, at)| nodes[node].rows[row][at] / self.scales[row]);
-        let counted = self.counted_rows(&nodes[used[used.len() - 1]]).into_iter();
-        let rows: Vec<_> = counted.map(|row| (row, values(row).collect())).collect();
-        Reading { error: self.error(&rows, |_, _, value| value), nodes: used, is_rearranged, rows }
+        let values =
+            |(row, scale): (usize, &f32)| places.iter().map(|&(node, at)| nodes[node].rows[row][at] / scale).collect();
+        let rows: Vec<_> = self.scales.iter().enumerate().map(values).collect();
+        let nodes = BTreeSet::from_iter(places.iter().map(|place| place.0)).into_iter().collect();
+        Reading { error: self.error(&rows, |_, _, value| value), nodes, is_rearranged, rows }
     }
 
     /// The error of `rows`, once `change` has mapped each row, column and value to a new value.
-    fn error(&self, rows: &[(usize, Vec<f32>)], change: impl Fn(usize, usize, f32) -> f32) -> f32 {
-        let of_row = |(row, found): &(usize, Vec<f32>)| {
-            let misses = found.iter().enumerate().map(|(col, &it)| change(*row, col, it) - self.values[*row][col]);
+    fn error(&self, rows: &[Vec<f32>], change: impl Fn(usize, usize, f32) -> f32) -> f32 {
+        let of_row = |(row, found): (usize, &Vec<f32>)| {
+            let misses = found.iter().enumerate().map(|(col, &it)| change(row, col, it) - self.values[row][col]);
             // `min` also turns a NaN into the largest error.
             (misses.map(|miss| miss * miss).sum::<f32>() / found.len() as f32).sqrt().min(UNBOUNDED)
         };
-        rows.iter().map(of_row).fold(0.0, f32::max)
+        rows.iter().enumerate().map(of_row).fold(0.0, f32::max)
     }
 
     /// The factor, if there is one, by which `found` is this sample within the limit.
     pub(super) fn factor(&self, found: &Reading) -> Option<f32> {
-        let pairs = || found.rows.iter().flat_map(|(row, values)| values.iter().zip(&self.values[*row]));
+        let pairs = || found.rows.iter().flatten().zip(self.values.iter().flatten());
         let factor = pairs().map(|(a, b)| a * b).sum::<f32>() / pairs().map(|(_, b)| b * b).sum::<f32>();
         (self.error(&found.rows, |_, _, value| value / factor) <= self.limit).then_some(factor)
     }
@@ -86,7 +81,7 @@ impl Sample<'_> {
     /// Whether adding one vector to every row would bring `found` within the limit.
     pub(super) fn is_offset(&self, Reading { rows, .. }: &Reading) -> bool {
         let offset = |col: usize| {
-            let misses = rows.iter().map(|(row, values)| (values[col] - self.values[*row][col]) * self.scales[*row]);
+            let misses = (0..rows.len()).map(|row| (rows[row][col] - self.values[row][col]) * self.scales[row]);
             misses.sum::<f32>() / rows.len() as f32
         };
         rows.len() > 1 && self.error(rows, |row, col, value| value - offset(col) / self.scales[row]) <= self.limit

@@ -12,10 +12,11 @@ use opsel_models::{Checkpoint, EngineOptions};
 use opsel_ops::{Context, Result};
 
 pub use self::activations::Activations;
-use self::activations::{Rounding, Traced};
-use self::pass::Pass;
+use self::activations::Rounding;
+use self::pass::{Pass, Work};
 pub use self::report::{ComparedModule, ModuleDiffReport, Side};
 use crate::Verdict;
+use crate::routing::{self, NearTie};
 use crate::verdict::require_real_numbers;
 
 /// Runs the oracle's prompts, and compares what goes into and comes out of each module with the oracle's samples.
@@ -30,9 +31,11 @@ pub fn diff_modules(
 ) -> Result<ModuleDiffReport> {
     require_real_numbers(context)?;
     activations.check_source(checkpoint)?;
-    let (mut modules, mut prompt_tokens) = (Vec::new(), Vec::new());
+    let (mut modules, mut prompt_tokens, mut expert_near_ties) = (Vec::new(), Vec::new(), Vec::new());
     for traced in activations.prompts() {
-        modules.extend(compare(context, checkpoint, traced, options)?);
+        let (compared, ties) = compare(context, &Work { checkpoint, options, traced })?;
+        modules.extend(compared);
+        expert_near_ties.extend(ties);
         prompt_tokens.push(traced.prompt_ids.len());
         if modules.iter().any(ComparedModule::differs) {
             break;
@@ -51,26 +54,23 @@ pub fn diff_modules(
         kv_dtype: context.widest_kv_dtype().to_string(),
         unreached: crate::blind_spots::unreached(checkpoint, prompt_tokens.iter().copied()),
         prompt_tokens,
+        expert_near_ties,
         first_wrong,
         worst: report::worst_by_layer(&modules),
         modules,
     })
 }
 
-fn compare(
-    context: &Context,
-    checkpoint: &Checkpoint,
-    traced: &Traced,
-    options: &EngineOptions,
-) -> Result<Vec<ComparedModule>> {
-    let mut pass = Pass::record(context, checkpoint, traced, options)?;
+fn compare(context: &Context, work: &Work<'_>) -> Result<(Vec<ComparedModule>, Vec<NearTie>)> {
+    let mut pass = Pass::record(context, work)?;
     let rounding = Rounding::of(context);
-    let judge =
-        |pass: &Pass| downstream::judge(pairing::compare(traced, checkpoint, &pass.nodes, rounding), &pass.nodes);
+    let judge = |Pass { nodes, .. }: &Pass| {
+        downstream::judge(pairing::compare(work.traced, work.checkpoint, nodes, rounding), nodes)
+    };
     let modules = judge(&pass);
-    let may_be_near_ties = rounding != Rounding::F32 && modules.iter().any(ComparedModule::differs);
-    if may_be_near_ties && pass.excuse_near_ties(context, checkpoint, traced, options)? {
-        return Ok(judge(&pass));
+    if rounding == Rounding::F32 || !modules.iter().any(ComparedModule::differs) || !routing::has_routed(context) {
+        return Ok((modules, Vec::new()));
     }
-    Ok(modules)
+    let ties = pass.undo_near_ties(context.precision(), work)?;
+    Ok((judge(&pass), ties))
 }

@@ -177,8 +177,6 @@ impl<'a> Pairing<'a> {
             Some((found, call)) => hint(self.nodes, &self.agreeing, sample, (side, call), found),
             None => Some(format!("no call of the model has {} features for each token here", sample.width)),
         };
-        let excused = found.iter().flat_map(|it| &self.nodes[it.node()].excused);
-        let excused_tokens: Vec<_> = excused.map(|&row| self.traced.rows[row]).collect();
         let compared = ComparedModule {
             module: module.name.clone(),
             layer: module.layer,
@@ -192,8 +190,7 @@ impl<'a> Pairing<'a> {
             error,
             limit: sample.limit,
             harmless: false,
-            blind: sample.limit >= BLIND_LIMIT || 2 * excused_tokens.len() > self.traced.rows.len(),
-            excused_tokens,
+            blind: sample.limit >= BLIND_LIMIT,
             hint,
         };
         let (is_absent, mut agreeing) = (found.is_none(), Vec::new());

@@ -1,15 +1,15 @@
 //! One forward pass of the model as a graph of calls, with the sampled rows of each result.
 
 use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
 use opsel_ops::unstable::{InspectCall, InspectContext, TensorId};
-use opsel_ops::{CallEvent, Context, ContextOptions, HostWeight, Observer, REFERENCE_DEVICE, Result};
+use opsel_ops::{CallEvent, Context, ContextOptions, HostWeight, Observer, Precision, REFERENCE_DEVICE, Result};
 
 use super::activations::Traced;
-use crate::routing::{self, Choices};
+use crate::routing::{Choices, NearTie};
 
 /// A call. Its place in the pass is its index.
 pub(super) struct Node {
@@ -24,8 +24,6 @@ pub(super) struct Node {
     pub(super) weights: Vec<HostWeight>,
     /// The sampled rows of those of its results that have floats for each token, side by side.
     pub(super) rows: Vec<Vec<f32>>,
-    /// The indices of those rows whose tokens a near-tie has sent to other experts by now.
-    pub(super) excused: BTreeSet<usize>,
 }
 
 impl Node {
@@ -67,8 +65,7 @@ impl Observer for Recorder {
             rows.iter_mut().zip(&self.rows).for_each(|(kept, row)| kept.extend(&values[row * width..][..width]));
         }
         let (op, provider, site, arguments) = (call.op(), call.provider(), call.site().to_owned(), call.arguments());
-        let (weights, excused) = (cost.weights, BTreeSet::new());
-        nodes.push(Node { op, provider, site, arguments, inputs, writers, weights, rows, excused });
+        nodes.push(Node { op, provider, site, arguments, inputs, writers, weights: cost.weights, rows });
         Ok(())
     }
 }
@@ -80,49 +77,50 @@ pub(super) struct Pass {
     choices: Rc<Choices>,
 }
 
-/// Nothing is fused, so that each module's output shows. Keys and values are not rounded, so that a small mistake does.
-fn load(context: &Context, checkpoint: &Checkpoint, prompt: &[u32], options: &EngineOptions) -> Result<Engine> {
-    let options = options.clone().prefill_chunk(prompt.len()).f32_kv();
-    context.without_fusion(|| Engine::load(context, checkpoint, &options, &[Request::new(prompt.to_vec(), 1)]))
-}
-
 impl Pass {
-    pub(super) fn record(
-        context: &Context,
-        checkpoint: &Checkpoint,
-        Traced { prompt_ids, rows, .. }: &Traced,
-        options: &EngineOptions,
-    ) -> Result<Self> {
-        let mut engine = load(context, checkpoint, prompt_ids, options)?;
-        let (nodes, producers, writers) = Default::default();
-        let recorder = Rc::new(Recorder { tokens: prompt_ids.len(), rows: rows.clone(), nodes, producers, writers });
+    pub(super) fn record(context: &Context, work: &Work<'_>) -> Result<Self> {
         let choices = Rc::new(Choices::default());
-        context.observing(vec![recorder.clone(), choices.clone()], || engine.prompt_logprobs(prompt_ids))?;
-        Ok(Self { nodes: recorder.nodes.take(), choices })
+        Ok(Self { nodes: work.run(context, choices.clone())?, choices })
     }
 
-    /// Excuses each sampled token from the call on in which the device settled a near-tie between its experts otherwise
-    /// than the reference does. Returns whether there is such a token.
-    pub(super) fn excuse_near_ties(
-        &mut self,
-        context: &Context,
-        checkpoint: &Checkpoint,
-        Traced { prompt_ids, rows, .. }: &Traced,
-        options: &EngineOptions,
-    ) -> Result<bool> {
-        if !routing::has_routed(context) {
-            return Ok(false);
-        }
+    /// Takes out of every result what is due to the near-ties between experts that the device settled otherwise than
+    /// the reference does, and returns those. That is how far the reference moves when it follows them.
+    pub(super) fn undo_near_ties(&mut self, precision: Precision, work: &Work<'_>) -> Result<Vec<NearTie>> {
         tracing::info!("running the prompt on the reference device, to look for near-ties between experts");
         let reference = Context::open(&ContextOptions::new(REFERENCE_DEVICE))?;
-        let mut engine = load(&reference, checkpoint, prompt_ids, options)?;
-        let (_, ties) = self.choices.follow(&reference, context.precision(), || engine.prompt_logprobs(prompt_ids))?;
-        let mut excused = BTreeSet::new();
-        for node in &mut self.nodes {
-            let here = ties.iter().filter(|tie| tie.site == node.site);
-            excused.extend(here.filter_map(|tie| rows.iter().position(|&row| row == tie.row)));
-            node.excused.clone_from(&excused);
+        let follower = self.choices.follower(precision);
+        let followed = work.run(&reference, follower.clone())?;
+        let ties = follower.near_ties();
+        if ties.is_empty() {
+            return Ok(ties);
         }
-        Ok(!excused.is_empty())
+        let plain = work.run(&reference, Rc::new(Choices::default()))?;
+        for (node, (followed, plain)) in self.nodes.iter_mut().zip(followed.iter().zip(&plain)) {
+            let moves = followed.rows.iter().flatten().zip(plain.rows.iter().flatten()).map(|(to, from)| to - from);
+            node.rows.iter_mut().flatten().zip(moves).for_each(|(value, by)| *value -= by);
+        }
+        Ok(ties)
+    }
+}
+
+/// A model, and one of the oracle's prompts.
+pub(super) struct Work<'a> {
+    pub(super) checkpoint: &'a Checkpoint,
+    pub(super) options: &'a EngineOptions,
+    pub(super) traced: &'a Traced,
+}
+
+impl Work<'_> {
+    /// Nothing is fused, so that each module's output shows, and every device makes the same calls. Keys and values are
+    /// not rounded, so that a small mistake shows.
+    fn run(&self, context: &Context, also: Rc<dyn Observer>) -> Result<Vec<Node>> {
+        let Traced { prompt_ids: prompt, rows, .. } = self.traced;
+        let (options, work) =
+            (self.options.clone().prefill_chunk(prompt.len()).f32_kv(), [Request::new(prompt.clone(), 1)]);
+        let mut engine = context.without_fusion(|| Engine::load(context, self.checkpoint, &options, &work))?;
+        let (nodes, producers, writers) = Default::default();
+        let recorder = Rc::new(Recorder { tokens: prompt.len(), rows: rows.clone(), nodes, producers, writers });
+        context.observing(vec![recorder.clone(), also], || engine.prompt_logprobs(prompt))?;
+        Ok(recorder.nodes.take())
     }
 }

@@ -1,14 +1,13 @@
 //! What a diff of modules found.
 
-use std::collections::BTreeSet;
 use std::fmt;
 
 use opsel_ops::{DeviceInfo, Precision};
 use serde::Serialize;
 
 use super::distance::UNBOUNDED;
-use crate::Verdict;
 use crate::blind_spots::not_reached;
+use crate::{NearTie, Verdict};
 
 /// Stands for a module's name where the model's own result is compared.
 pub(super) const LOGITS: &str = "logits";
@@ -51,10 +50,8 @@ pub struct ComparedModule {
     pub limit: f32,
     /// Whether it is beyond its limit and yet does not carry on, as where the model folds a scale into a weight.
     pub harmless: bool,
-    /// Whether its limit is so wide, or so many rows are excused, that it would show almost no mistake.
+    /// Whether its limit is so wide that it would show almost no mistake.
     pub blind: bool,
-    /// The sampled tokens that do not count, since a near-tie has sent them to other experts. They count from 0.
-    pub excused_tokens: Vec<usize>,
     /// What the difference looks like, or where to look.
     pub hint: Option<String>,
 }
@@ -103,6 +100,9 @@ pub struct ModuleDiffReport {
     pub prompt_tokens: Vec<usize>,
     /// The lengths at which the model changes that no such prompt passes, such as `its window of 4096 tokens`.
     pub unreached: Vec<String>,
+    /// The near-ties between experts whose effects were taken out of the device's values. They are looked for only when
+    /// something differs.
+    pub expert_near_ties: Vec<NearTie>,
     /// The first, in the oracle's order, that differs.
     pub first_wrong: Option<ComparedModule>,
     /// For each layer, and for what comes before and after them, the one that uses most of its limit.
@@ -122,12 +122,6 @@ impl ModuleDiffReport {
     /// What one prompt's comparisons leave out.
     fn write_exceptions(&self, f: &mut fmt::Formatter<'_>, tokens: usize) -> fmt::Result {
         let modules = || self.modules.iter().filter(|module| module.prompt_tokens == tokens);
-        let mut seen = BTreeSet::new();
-        for module in modules() {
-            for token in module.excused_tokens.iter().filter(|&&token| seen.insert(token)) {
-                writeln!(f, "excused: token {token} from {} on, since its experts nearly tie", module.place())?;
-            }
-        }
         let harmless: Vec<_> =
             modules().take_while(|module| !module.differs()).filter(|module| module.harmless).collect();
         if let [first, ..] = harmless[..] {
@@ -155,6 +149,13 @@ impl fmt::Display for ModuleDiffReport {
                 writeln!(f, "{layer:>5}  {error:>11}  {limit:7.1e}  {mark:7}  {}", worst.place())?;
             }
             self.write_exceptions(f, tokens)?;
+        }
+        if let [NearTie { site, row }, ..] = &self.expert_near_ties[..] {
+            let count = self.expert_near_ties.len();
+            writeln!(
+                f,
+                "excused: what follows from {count} near-ties between experts, such as token {row}'s at {site}"
+            )?;
         }
         let agrees = |module: &&ComparedModule| !module.harmless && !module.blind;
         let before = self.modules.iter().take_while(|module| !module.differs());

@@ -75,3 +75,12 @@ fn the_guide_shows_this_crates_code() {
         assert!(source.iter().any(|file| file.contains(line.trim())), "not in the crate: {line}");
     }
 }
+
+#[test]
+fn its_rounding_is_no_miswiring() {
+    for name in ["tiny-mistral", "tiny-qwen3", "tiny-mixtral", "tiny-deepseek-v3"] {
+        let [model, goldens] = ["fixtures", "goldens"].map(|kind| format!("../../{kind}/{name}"));
+        let report = json("", &["diff", &model, "--goldens", &goldens]);
+        assert_eq!((&report["verdict"], &report["precision"]), (&"pass".into(), &"reduced".into()), "{name}");
+    }
+}

@@ -45,6 +45,7 @@ fn diff(fault: &str, op: &str, flags: &[&str]) -> &'static str {
         (wrong, _) if wrong["op"] == op && problem.is_empty() => "names it",
         (wrong, _) if wrong["op"] == op => "names it, by bisection",
         _ if report["passes_alone"] == true => "names a victim, as such",
+        _ if problem.contains("the set-up is wrong") => "fails: a set-up with waits passes",
         _ if problem.contains("eager steps pass") => "fails: eager steps pass",
         _ if report["verdict"] == "pass" && is_biased(&report, op) => "biased",
         _ if report["verdict"] == "pass" => "passes",
@@ -81,6 +82,7 @@ table! {
     reads_padding: RmsNorm, GreedyArgmax;
     overruns: Add, RmsNorm;
     no_wait: Add, SiluAndMul;
+    early_upload: RopeCosSinCache;
     hidden_fusion: RmsNorm, SiluAndMul;
     wrong_in_batch: RopeFromCache, PagedAttention;
     wrong_in_second_chunk: RopeFromCache, PagedAttention;
@@ -120,6 +122,14 @@ fn the_diff_that_a_gate_points_to_fails_too() {
         let hint = report.lines().find(|line| line.starts_with("FAIL")).and_then(|line| line.split('`').nth(1));
         assert_eq!(json(fault, &Vec::from_iter(hint.unwrap().split(' ')))["verdict"], "fail", "{report}");
     }
+}
+
+#[test]
+fn a_fault_of_a_new_context_is_not_blamed_on_fusion_or_replay() {
+    let diagnosis = &json("early-upload:RopeCosSinCache", &["gate"])["diagnosis"];
+    let ways =
+        ["control_passes", "eager_passes", "unfused_passes", "reference_passes"].map(|way| diagnosis[way].as_bool());
+    assert_eq!(ways, [false, false, false, true].map(Some), "{diagnosis}");
 }
 
 #[test]
