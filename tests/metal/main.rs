@@ -1,6 +1,8 @@
 //! The MLX providers on whole models. `OPSEL_MLX_DEVICE=metal` runs these on the GPU instead of `mlx-cpu`.
 
 #[cfg(feature = "metal")]
+mod numbers;
+#[cfg(feature = "metal")]
 mod own_op;
 
 use std::process::{Command, Output};
@@ -54,27 +56,27 @@ mod with_mlx {
     /// What may differ between two orders of the same sums in f32, in nats.
     const ROUNDING: f64 = 0.01;
 
-    fn device() -> String {
+    pub fn device() -> String {
         std::env::var("OPSEL_MLX_DEVICE").unwrap_or("mlx-cpu".to_owned())
     }
 
     /// MLX's CPU stream compiles fused kernels into a folder that processes share without a lock.
-    fn one_at_a_time() -> MutexGuard<'static, ()> {
+    pub fn one_at_a_time() -> MutexGuard<'static, ()> {
         static TURN: Mutex<()> = Mutex::new(());
         TURN.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     #[track_caller]
-    fn on_device(arguments: &str) -> Value {
+    pub fn on_device(arguments: &str) -> Value {
         let _turn = one_at_a_time();
         report(&format!("{arguments} --device {} --strict", device()))
     }
 
-    fn open() -> Context {
+    pub fn open() -> Context {
         Context::open(&ContextOptions::new(device()).strict(true)).unwrap()
     }
 
-    fn counter(run: &Value, name: &str) -> u64 {
+    pub fn counter(run: &Value, name: &str) -> u64 {
         run["stats"]["device_counters"][name].as_u64().unwrap()
     }
 

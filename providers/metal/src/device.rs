@@ -6,11 +6,13 @@ use std::rc::Rc;
 
 use opsel_ops::{
     Bytes, DType, Device, DeviceInfo, DeviceOptions, Error, GgmlType, HostTensor, HostWeight, KvBlock, KvLayout,
-    Platform, Precision, Result, Shape, WeightRole, register_device,
+    PlannedWeight, Platform, Precision, Result, Shape, StateLayout, StateStore, WeightRole, register_device,
 };
 
+use crate::form::Form;
 use crate::kv::Cache;
 use crate::mlx::{self, Array, Stream};
+use crate::state::States;
 use crate::weight::{Weight, Weights};
 
 /// MLX keeps freed buffers for reuse by size. Those that grow with a sequence are never reused, so they are given
@@ -18,16 +20,20 @@ use crate::weight::{Weight, Weights};
 const STEPS_BETWEEN_TRIMS: u64 = 256;
 
 /// The device `metal` with `GPU`, and otherwise `mlx-cpu`. A tensor is a two-dimensional [`Array`] of ids, or of floats
-/// in the type [`Device::activation_dtype`].
+/// in the type [`Device::activation_dtype`]. Logits are `f32`.
 pub struct Mlx<const GPU: bool> {
-    pub(crate) stream: Stream,
+    pub(crate) stream: Rc<Stream>,
     /// The type of activations, dense weights and scales: MLX's kernels take one type for all inputs.
-    pub(crate) dtype: DType,
+    dtype: Cell<DType>,
+    /// Whether the user named that type.
+    is_dtype_chosen: bool,
     pub(crate) counters: Counters,
     info: DeviceInfo,
     weights: Weights,
     /// The caches with writes that have not been evaluated.
     written: RefCell<Vec<Rc<Cache>>>,
+    /// The recurrent states that have not been evaluated.
+    states: RefCell<Vec<Array>>,
 }
 
 #[derive(Default)]
@@ -56,9 +62,19 @@ impl<const GPU: bool> Mlx<GPU> {
         self.written.borrow_mut().push(cache.clone());
     }
 
+    /// The same for a sequence's new state.
+    pub(crate) fn note_state(&self, state: &Array) {
+        self.states.borrow_mut().push(state.clone());
+    }
+
+    /// `array` in the type of the activations.
+    pub(crate) fn narrow(&self, array: &Array) -> Result<Array> {
+        self.stream.astype(array, self.dtype.get())
+    }
+
     fn evaluate(&self, outputs: &[&Array]) -> Result<()> {
         let caches = self.written.take();
-        let arrays: Vec<_> = caches.iter().flat_map(|cache| cache.arrays()).collect();
+        let arrays: Vec<_> = caches.iter().flat_map(|cache| cache.arrays()).chain(self.states.take()).collect();
         self.stream.eval(outputs.iter().copied().chain(&arrays))?;
         let copies = caches.iter().filter(|cache| cache.has_moved()).count();
         self.counters.kv_copies.update(|total| total + copies as u64);
@@ -75,7 +91,8 @@ impl<const GPU: bool> Device for Mlx<GPU> {
     type KvCache = Rc<Cache>;
 
     fn open(options: &DeviceOptions) -> Result<Self> {
-        let dtype = match options.get::<String>("dtype")?.as_deref() {
+        let chosen = options.get::<String>("dtype")?;
+        let dtype = match chosen.as_deref() {
             None | Some("bf16") => DType::BF16,
             Some("f32") => DType::F32,
             Some(other) => return Err(Error::input(format!("device option dtype={other}: expected bf16 or f32"))),
@@ -92,12 +109,14 @@ impl<const GPU: bool> Device for Mlx<GPU> {
             false => DeviceInfo::new(Platform::StandIn, format!("MLX's CPU stream on {ARCH} {OS}")),
         };
         Ok(Self {
-            stream: Stream::open(GPU)?,
-            dtype,
+            stream: Rc::new(Stream::open(GPU)?),
+            dtype: Cell::new(dtype),
+            is_dtype_chosen: chosen.is_some(),
             counters: Counters::default(),
             info: info.with_sdk(format!("MLX {loaded}")),
             weights: Weights::default(),
             written: RefCell::default(),
+            states: RefCell::default(),
         })
     }
 
@@ -106,11 +125,34 @@ impl<const GPU: bool> Device for Mlx<GPU> {
     }
 
     fn precision(&self) -> Precision {
-        if self.dtype == DType::F32 { Precision::Full } else { Precision::Reduced }
+        if self.dtype.get() == DType::F32 { Precision::Full } else { Precision::Reduced }
     }
 
     fn activation_dtype(&self) -> DType {
-        self.dtype
+        self.dtype.get()
+    }
+
+    fn holds_f32(array: &Array) -> bool {
+        matches!(array.dtype(), Ok(DType::F32))
+    }
+
+    fn switch_to_f32(&self) -> bool {
+        if !self.is_dtype_chosen {
+            self.dtype.set(DType::F32);
+        }
+        !self.is_dtype_chosen
+    }
+
+    fn memory_bytes(&self) -> Option<u64> {
+        GPU.then(mlx::gpu_limits).and_then(|[working_set, _]| working_set)
+    }
+
+    fn largest_buffer_bytes(&self) -> Option<u64> {
+        GPU.then(mlx::gpu_limits).and_then(|[_, largest_buffer]| largest_buffer)
+    }
+
+    fn weight_bytes(&self, planned: &PlannedWeight) -> u64 {
+        Form::planned_bytes(planned, self.dtype.get())
     }
 
     fn offers_f32_kv(&self) -> bool {
@@ -119,18 +161,18 @@ impl<const GPU: bool> Device for Mlx<GPU> {
 
     fn upload(&self, tensor: &HostTensor) -> Result<Array> {
         let array = Array::new(tensor.bytes(), &[tensor.shape().rows(), tensor.shape().cols()], tensor.dtype())?;
-        if tensor.dtype().is_float() { self.stream.astype(&array, self.dtype) } else { Ok(array) }
+        if tensor.dtype().is_float() { self.narrow(&array) } else { Ok(array) }
     }
 
     fn download(&self, array: &Array, shape: Shape) -> Result<HostTensor> {
-        let dtype = if array.holds_ids() { DType::U32 } else { self.dtype };
+        let dtype = array.dtype()?;
         let mut bytes = vec![0u8; shape.elements() * dtype.size()];
         self.stream.read(array, &mut bytes)?;
         HostTensor::new(shape, dtype, Bytes::new(bytes))
     }
 
     fn prepare_weight(&self, weight: &HostWeight, role: WeightRole) -> Result<Rc<Weight>> {
-        self.weights.prepare(weight, role, &self.stream, self.dtype)
+        self.weights.prepare(weight, role, &self.stream, self.dtype.get())
     }
 
     fn reads_ggml(&self, _: GgmlType) -> bool {
@@ -148,6 +190,10 @@ impl<const GPU: bool> Device for Mlx<GPU> {
     fn write_kv(&self, cache: &mut Rc<Cache>, block: usize, data: &KvBlock) -> Result<()> {
         self.note_write(cache);
         cache.write_block(&self.stream, block, data)
+    }
+
+    fn new_state(&self, layout: &StateLayout) -> Result<Box<dyn StateStore>> {
+        Ok(Box::new(States::new(self.stream.clone(), layout)))
     }
 
     fn finish_step(&self, outputs: &[&Array]) -> Result<()> {

@@ -6,8 +6,9 @@ use std::rc::Rc;
 
 use opsel_ops::{HostWeight, Result};
 
+use crate::form::Form;
 use crate::mlx::{self, Stream};
-use crate::weight::{Form, Weight};
+use crate::weight::Weight;
 
 pub(crate) struct Joined {
     /// The rows of the parts, in order.

@@ -89,7 +89,7 @@ impl Cache {
 
     pub(crate) fn write_block(&self, stream: &Stream, block: usize, data: &KvBlock) -> Result<()> {
         self.reserve(stream, block)?;
-        let upload = |values: &[f32]| Array::new(bytemuck::cast_slice(values), &[values.len()], DType::F32);
+        let upload = |values: &[f32]| Array::of_floats(values, &[values.len()]);
         let (keys, values) = (upload(&data.keys)?, upload(&data.values)?);
         self.write(stream, &self.slots_of(block), self.layout.block_size, [&keys, &values])
     }

@@ -8,11 +8,13 @@
 #![deny(unsafe_code)]
 
 mod device;
+mod form;
 mod joined;
 mod kv;
 #[allow(unsafe_code)]
 mod mlx;
 mod providers;
+mod state;
 mod weight;
 
 pub use device::Mlx;

@@ -12,6 +12,9 @@
 
 #include <cstdio>
 #include <cstring>
+#include <limits>
+#include <map>
+#include <memory>
 #include <numbers>
 #include <stdexcept>
 
@@ -26,7 +29,8 @@ struct mxs_array {
 
 struct mxs_stream {
   mx::Stream value;
-  Kernel scale, sum_of_products, silu_and_mul, exact_gelu, tanh_gelu;
+  // Each is made at its first use.
+  mutable std::map<mxs_fused, Kernel> kernels;
 };
 
 namespace {
@@ -66,6 +70,7 @@ mx::Dtype to_dtype(mxs_dtype dtype) {
     case MXS_F16: return mx::float16;
     case MXS_BF16: return mx::bfloat16;
     case MXS_U32: return mx::uint32;
+    case MXS_U8: return mx::uint8;
     case MXS_BOOL: return mx::bool_;
   }
   throw std::invalid_argument("unknown dtype");
@@ -116,6 +121,89 @@ Kernel gated(mx::Stream s, Phi phi) {
   });
 }
 
+Kernel make_kernel(mx::Stream s, mxs_fused function) {
+  auto times = [s](float factor, const mx::array& x) { return mx::multiply(mx::array(factor), x, s); };
+  auto sigmoid = [s](const mx::array& x) { return mx::sigmoid(x, s); };
+  switch (function) {
+    case MXS_PRODUCT: return fuse(s, [=](const Arrays& x) { return mx::multiply(x.at(0), x.at(1), s); });
+    case MXS_SUM_OF_PRODUCTS:
+      return fuse(s, [=](const Arrays& x) {
+        return mx::add(mx::multiply(x.at(0), x.at(1), s), mx::multiply(x.at(2), x.at(3), s), s);
+      });
+    case MXS_SIGMOID_GATE: return fuse(s, [=](const Arrays& x) { return mx::multiply(x.at(0), sigmoid(x.at(1)), s); });
+    case MXS_SILU: return gated(s, sigmoid);
+    case MXS_EXACT_GELU:
+      return gated(s, [=](const mx::array& x) {
+        return times(0.5f, mx::add(mx::array(1.0f), mx::erf(times(std::numbers::sqrt2_v<float> / 2, x), s), s));
+      });
+    case MXS_TANH_GELU:
+      // (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its digits where it is small.
+      return gated(s, [=](const mx::array& x) {
+        auto cubic = mx::add(x, times(0.044715f, mx::multiply(x, mx::square(x, s), s)), s);
+        return sigmoid(times(2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>, cubic));
+      });
+    case MXS_CLAMPED_SWIGLU:
+      return fuse(s, [=](const Arrays& x) {
+        auto gate = mx::minimum(x.at(0), x.at(3), s);
+        auto up = mx::maximum(mx::minimum(x[1], x[3], s), mx::negative(x[3], s), s);
+        auto activated = mx::multiply(gate, sigmoid(mx::multiply(x[2], gate, s)), s);
+        return mx::multiply(activated, mx::add(up, mx::array(1.0f), s), s);
+      });
+    case MXS_SOFT_CAP:
+      return fuse(s, [=](const Arrays& x) {
+        return mx::multiply(x.at(1), mx::tanh(mx::divide(x.at(0), x.at(1), s), s), s);
+      });
+    case MXS_DECAY:
+      return fuse(s, [=](const Arrays& x) {
+        auto softplus = mx::logaddexp(mx::add(x.at(0), x.at(2), s), mx::array(0.0f), s);
+        return mx::exp(mx::negative(mx::multiply(mx::exp(x[1], s), softplus, s), s), s);
+      });
+  }
+  throw std::invalid_argument("unknown function");
+}
+
+mx::array run_kernel(const mxs_stream* s, mxs_fused function, const Arrays& inputs) {
+  auto known = s->kernels.find(function);
+  if (known == s->kernels.end()) known = s->kernels.emplace(function, make_kernel(s->value, function)).first;
+  return known->second(inputs).at(0);
+}
+
+std::optional<mx::array> if_given(const mxs_array* a) { return a ? std::optional(a->value) : std::nullopt; }
+
+const char* mode_of(const mxs_packed& w) { return w.biases ? "affine" : "mxfp4"; }
+
+mxs_size gpu_size(const char* name) noexcept {
+  return guard([&] { return std::get<size_t>(mx::device_info(mx::Device::gpu).at(name)); });
+}
+
+// MLX's attention kernel takes no cap, so these are its steps one by one. The scores are bent and weighed in f32.
+mx::array capped_attention(const mxs_stream* on, const mx::array& q, const mx::array& k, const mx::array& v,
+                           float scale, bool causal, std::optional<mx::array> mask, float cap,
+                           const std::optional<mx::array>& sinks) {
+  const mx::Stream s = on->value;
+  const int heads = q.shape(0), queries = q.shape(1), kv_heads = k.shape(0), keys = k.shape(1);
+  // The queries of the heads that share a KV head are the rows of one product.
+  auto products = mx::matmul(mx::reshape(q, {kv_heads, -1, q.shape(2)}, s), mx::swapaxes(k, 1, 2, s), s);
+  auto scores = mx::astype(mx::reshape(products, {heads, queries, keys}, s), mx::float32, s);
+  scores = run_kernel(on, MXS_SOFT_CAP, {mx::multiply(scores, mx::array(scale), s), mx::array(cap)});
+  if (causal) mask = mx::tri(queries, keys, keys - queries, mx::bool_, s);
+  if (mask) scores = mx::where(*mask, scores, mx::array(-std::numeric_limits<float>::infinity()), s);
+  if (sinks) {
+    auto column = mx::broadcast_to(mx::reshape(*sinks, {heads, 1, 1}, s), {heads, queries, 1}, s);
+    scores = mx::concatenate({scores, column}, 2, s);
+  }
+  auto weights = mx::slice(mx::softmax(scores, -1, /* precise */ true, s), {0, 0, 0}, {heads, queries, keys}, s);
+  auto out = mx::matmul(mx::reshape(mx::astype(weights, v.dtype(), s), {kv_heads, -1, keys}, s), v, s);
+  return mx::reshape(out, {heads, queries, v.shape(2)}, s);
+}
+
+mx::array argmax_if_finite(const mx::array& a, mx::Stream s) {
+  // The maximum of a row with a NaN is NaN.
+  auto is_finite = mx::isfinite(mx::max(a, -1, /* keepdims */ true, s), s);
+  auto none = mx::array(std::numeric_limits<uint32_t>::max(), mx::uint32);
+  return mx::where(is_finite, mx::argmax(a, -1, /* keepdims */ true, s), none, s);
+}
+
 }  // namespace
 
 #define MXS_TEXT(number) #number
@@ -138,6 +226,10 @@ const char* mxs_gpu_name() noexcept {
   return guard([] { return std::get<std::string>(mx::device_info(mx::Device::gpu).at("device_name")).c_str(); });
 }
 
+mxs_size mxs_gpu_working_set() noexcept { return gpu_size("max_recommended_working_set_size"); }
+
+mxs_size mxs_gpu_largest_buffer() noexcept { return gpu_size("max_buffer_length"); }
+
 mxs_size mxs_peak_memory() noexcept { return guard(mx::get_peak_memory); }
 
 int mxs_clear_cache() noexcept { return succeeds(mx::clear_cache); }
@@ -152,22 +244,7 @@ mxs_stream* mxs_stream_open(int gpu) noexcept {
       // macOS may otherwise page a large model's weights out between steps. A refusal costs only speed.
       guard([&] { return mx::set_wired_limit(std::get<size_t>(limit->second)); });
     }
-    auto sum_of_products = [s](const Arrays& x) {
-      return mx::add(mx::multiply(x[0], x[1], s), mx::multiply(x[2], x[3], s), s);
-    };
-    auto scale = [s](const Arrays& x) { return mx::multiply(x[0], x[1], s); };
-    auto times = [s](float factor, const mx::array& x) { return mx::multiply(mx::array(factor), x, s); };
-    auto sigmoid = [s](const mx::array& x) { return mx::sigmoid(x, s); };
-    auto normal = [=](const mx::array& x) {
-      return times(0.5f, mx::add(mx::array(1.0f), mx::erf(times(std::numbers::sqrt2_v<float> / 2, x), s), s));
-    };
-    // (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its digits where it is small.
-    auto by_tanh = [=](const mx::array& x) {
-      auto cubic = mx::add(x, times(0.044715f, mx::multiply(x, mx::square(x, s), s)), s);
-      return sigmoid(times(2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>, cubic));
-    };
-    return new mxs_stream{s, fuse(s, scale), fuse(s, sum_of_products), gated(s, sigmoid), gated(s, normal),
-                          gated(s, by_tanh)};
+    return new mxs_stream{s, {}};
   });
 }
 
@@ -235,6 +312,10 @@ mxs_array* mxs_split_rows(const mxs_stream* s, const mxs_array* a, int parts) no
 
 mxs_array* mxs_swapaxes(const mxs_stream* s, const mxs_array* a, int first, int second) noexcept {
   return new_handle([&] { return mx::swapaxes(a->value, first, second, s->value); });
+}
+
+mxs_array* mxs_contiguous(const mxs_stream* s, const mxs_array* a) noexcept {
+  return new_handle([&] { return mx::contiguous(a->value, /* allow_col_major */ false, s->value); });
 }
 
 mxs_array* mxs_slice(const mxs_stream* s, const mxs_array* a, int axis, int start, int stop) noexcept {
@@ -311,40 +392,24 @@ mxs_array* mxs_reduce(const mxs_stream* s, mxs_reduction function, const mxs_arr
       case MXS_SUM: return mx::sum(a->value, -1, /* keepdims */ true, s->value);
       case MXS_MEAN: return mx::mean(a->value, -1, /* keepdims */ true, s->value);
       case MXS_MAX: return mx::max(a->value, -1, /* keepdims */ true, s->value);
-      case MXS_ARGMAX: return mx::argmax(a->value, -1, /* keepdims */ true, s->value);
+      case MXS_ARGMAX: return argmax_if_finite(a->value, s->value);
     }
     throw std::invalid_argument("unknown function");
   });
 }
 
-mxs_array* mxs_scale(const mxs_stream* s, const mxs_array* a, const mxs_array* b) noexcept {
-  return new_handle([&] { return s->scale({a->value, b->value}).at(0); });
-}
-
-mxs_array* mxs_sum_of_products(const mxs_stream* s, const mxs_array* a, const mxs_array* b, const mxs_array* c,
-                               const mxs_array* d) noexcept {
-  return new_handle([&] { return s->sum_of_products({a->value, b->value, c->value, d->value}).at(0); });
-}
-
-mxs_array* mxs_silu_and_mul(const mxs_stream* s, const mxs_array* gate, const mxs_array* up) noexcept {
-  return new_handle([&] { return s->silu_and_mul({gate->value, up->value}).at(0); });
-}
-
-mxs_array* mxs_gelu(const mxs_stream* s, const mxs_array* x, int by_tanh, const mxs_array* up) noexcept {
-  return new_handle([&] {
-    const Kernel& gelu = by_tanh ? s->tanh_gelu : s->exact_gelu;
-    return gelu(up ? Arrays{x->value, up->value} : Arrays{x->value}).at(0);
-  });
+mxs_array* mxs_fuse(const mxs_stream* s, mxs_fused function, const mxs_array* const* arrays, int count) noexcept {
+  return new_handle([&] { return run_kernel(s, function, to_arrays(arrays, count)); });
 }
 
 mxs_array* mxs_matmul(const mxs_stream* s, const mxs_array* a, const mxs_array* b) noexcept {
   return new_handle([&] { return mx::matmul(a->value, b->value, s->value); });
 }
 
-mxs_array* mxs_quantized_matmul(const mxs_stream* s, const mxs_array* x, mxs_affine w) noexcept {
+mxs_array* mxs_quantized_matmul(const mxs_stream* s, const mxs_array* x, mxs_packed w) noexcept {
   return new_handle([&] {
-    return mx::quantized_matmul(x->value, w.codes->value, w.scales->value, w.biases->value, /* transpose */ true,
-                                w.group_size, w.bits, "affine", s->value);
+    return mx::quantized_matmul(x->value, w.codes->value, w.scales->value, if_given(w.biases), /* transpose */ true,
+                                w.group_size, w.bits, mode_of(w), s->value);
   });
 }
 
@@ -360,19 +425,19 @@ mxs_array* mxs_gather_matmul(const mxs_stream* s, const mxs_array* x, const mxs_
   });
 }
 
-mxs_array* mxs_gather_quantized_matmul(const mxs_stream* s, const mxs_array* x, mxs_affine w,
+mxs_array* mxs_gather_quantized_matmul(const mxs_stream* s, const mxs_array* x, mxs_packed w,
                                        const mxs_array* ids) noexcept {
   return new_handle([&] {
-    return mx::gather_qmm(x->value, w.codes->value, w.scales->value, w.biases->value, /* lhs_indices */ std::nullopt,
-                          ids->value, /* transpose */ true, w.group_size, w.bits, "affine",
+    return mx::gather_qmm(x->value, w.codes->value, w.scales->value, if_given(w.biases), /* lhs_indices */ std::nullopt,
+                          ids->value, /* transpose */ true, w.group_size, w.bits, mode_of(w),
                           /* global_scale */ std::nullopt, /* sorted_indices */ false, s->value);
   });
 }
 
-mxs_array* mxs_dequantize(const mxs_stream* s, mxs_affine w) noexcept {
+mxs_array* mxs_dequantize(const mxs_stream* s, mxs_packed w) noexcept {
   return new_handle([&] {
-    return mx::dequantize(w.codes->value, w.scales->value, w.biases->value, w.group_size, w.bits, "affine",
-                          /* global_scale */ std::nullopt, /* dtype */ std::nullopt, s->value);
+    return mx::dequantize(w.codes->value, w.scales->value, if_given(w.biases), w.group_size, w.bits, mode_of(w),
+                          /* global_scale */ std::nullopt, mx::float32, s->value);
   });
 }
 
@@ -401,12 +466,29 @@ mxs_array* mxs_rope(const mxs_stream* s, const mxs_array* x, const mxs_array* po
 }
 
 mxs_array* mxs_attention(const mxs_stream* s, const mxs_array* q, const mxs_array* k, const mxs_array* v, float scale,
-                         int causal, const mxs_array* mask) noexcept {
+                         int causal, const mxs_array* mask, float soft_cap, const mxs_array* sinks) noexcept {
   return new_handle([&] {
+    if (soft_cap > 0) {
+      return capped_attention(s, q->value, k->value, v->value, scale, causal, if_given(mask), soft_cap, if_given(sinks));
+    }
     auto batch = [&](const mxs_array* a) { return mx::expand_dims(a->value, 0, s->value); };
-    auto out = mx::fast::scaled_dot_product_attention(
-        batch(q), batch(k), batch(v), scale, /* window_size */ -1, causal ? "causal" : "",
-        mask ? std::optional(mask->value) : std::nullopt, /* sinks */ std::nullopt, /* force_fused */ false, s->value);
+    auto narrow_sinks = sinks ? std::optional(mx::astype(sinks->value, q->value.dtype(), s->value)) : std::nullopt;
+    auto out = mx::fast::scaled_dot_product_attention(batch(q), batch(k), batch(v), scale, /* window_size */ -1,
+                                                      causal ? "causal" : "", if_given(mask), narrow_sinks,
+                                                      /* force_fused */ false, s->value);
     return mx::squeeze(out, 0, s->value);
+  });
+}
+
+mxs_array* mxs_gated_delta(const mxs_stream* s, const mxs_array* const* inputs, mxs_array** state) noexcept {
+  return guard([&] {
+    Arrays x = to_arrays(inputs, 6);
+    for (auto& input : x) input = mx::expand_dims(input, 0, s->value);
+    // MLX keeps a head's state transposed. From one step to the next both transposes are views, and nothing moves.
+    auto turned = [&](const mx::array& a) { return mx::swapaxes(a, -1, -2, s->value); };
+    Arrays out = mx::fast::gated_delta_update(x[0], x[1], x[2], x[3], x[4], turned(x[5]), std::nullopt, s->value);
+    auto values = std::make_unique<mxs_array>(mxs_array{mx::squeeze(out.at(0), 0, s->value)});
+    *state = new mxs_array{turned(mx::squeeze(out.at(1), 0, s->value))};
+    return values.release();
   });
 }

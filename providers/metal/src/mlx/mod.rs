@@ -23,7 +23,7 @@ use mlx_shim_sys as sys;
 use opsel_ops::{DType, Error, Result};
 
 pub use self::general::{Binary, Reduction, Unary};
-pub(crate) use self::ops::{Affine, Mask, Selection};
+pub(crate) use self::ops::{Fused, Mask, Packed, Scores, Selection};
 
 /// The versions of MLX that the shim was compiled with, and that is loaded.
 pub(crate) fn versions() -> Result<(String, String)> {
@@ -35,6 +35,12 @@ pub(crate) fn versions() -> Result<(String, String)> {
 pub(crate) fn metal_gpu() -> Result<Option<String>> {
     // SAFETY: the name is null or a static C string.
     unsafe { (sys::mxs_has_metal_gpu() != 0).then(|| text(sys::mxs_gpu_name())).transpose() }
+}
+
+/// The bytes that the GPU can keep in use without paging, and the most that one of its buffers can have.
+pub(crate) fn gpu_limits() -> [Option<u64>; 2] {
+    // SAFETY: they have no precondition.
+    unsafe { [sys::mxs_gpu_working_set(), sys::mxs_gpu_largest_buffer()] }.map(|bytes| (bytes > 0).then_some(bytes))
 }
 
 /// The most bytes that this process's arrays have held at once.
@@ -73,15 +79,28 @@ impl Array {
         Self::copy(bytemuck::cast_slice(values), shape, sys::MXS_BOOL)
     }
 
+    /// A copy of row-major `values`, as elements of one byte.
+    pub(crate) fn of_bytes(values: &[u8], shape: &[usize]) -> Result<Self> {
+        Self::copy(values, shape, sys::MXS_U8)
+    }
+
+    /// A copy of row-major `values`.
+    pub(crate) fn of_floats(values: &[f32], shape: &[usize]) -> Result<Self> {
+        Self::copy(bytemuck::cast_slice(values), shape, sys::MXS_F32)
+    }
+
     /// Whether both are the same handle.
     pub(crate) fn is(&self, other: &Self) -> bool {
         Rc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Whether its elements are `u32`.
-    pub(crate) fn holds_ids(&self) -> bool {
+    /// The type of its elements: the device's activation type, or `f32` for logits, or `u32` for ids.
+    pub fn dtype(&self) -> Result<DType> {
         // SAFETY: the handle is live.
-        unsafe { sys::mxs_array_is(self.raw(), sys::MXS_U32) != 0 }
+        let is_its =
+            |&dtype: &DType| raw_dtype(dtype).is_ok_and(|raw| unsafe { sys::mxs_array_is(self.raw(), raw) != 0 });
+        let known = [DType::BF16, DType::F32, DType::U32, DType::F16].into_iter().find(is_its);
+        known.ok_or_else(|| Error::device("the array holds neither floats nor ids"))
     }
 
     /// The address of its buffer, once it has been evaluated.

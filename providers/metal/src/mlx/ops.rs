@@ -9,21 +9,48 @@ use opsel_ops::{DType, Result};
 
 use super::{Array, Stream, int, raw_dtype, raw_shape};
 
-/// A matrix in MLX's affine quantisation.
+/// A matrix in MLX's affine quantisation, or in MXFP4.
 #[derive(Clone)]
-pub(crate) struct Affine {
+pub(crate) struct Packed {
     pub codes: Array,
     pub scales: Array,
-    pub biases: Array,
+    /// MXFP4 has none.
+    pub biases: Option<Array>,
     pub group_size: usize,
     pub bits: usize,
 }
 
-impl Affine {
-    fn raw(&self) -> Result<sys::mxs_affine> {
-        let (codes, scales, biases) = (self.codes.raw(), self.scales.raw(), self.biases.raw());
-        Ok(sys::mxs_affine { codes, scales, biases, group_size: int(self.group_size)?, bits: int(self.bits)? })
+impl Packed {
+    fn raw(&self) -> Result<sys::mxs_packed> {
+        let (codes, scales, biases) = (self.codes.raw(), self.scales.raw(), raw_or_null(self.biases.as_ref()));
+        Ok(sys::mxs_packed { codes, scales, biases, group_size: int(self.group_size)?, bits: int(self.bits)? })
     }
+}
+
+fn raw_or_null(array: Option<&Array>) -> *const sys::mxs_array {
+    array.map_or(std::ptr::null(), Array::raw)
+}
+
+/// A kernel that works on each element in `f32`, and gives the type of its first input.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub(crate) enum Fused {
+    Product = sys::MXS_PRODUCT,
+    SumOfProducts = sys::MXS_SUM_OF_PRODUCTS,
+    SigmoidGate = sys::MXS_SIGMOID_GATE,
+    Silu = sys::MXS_SILU,
+    ExactGelu = sys::MXS_EXACT_GELU,
+    TanhGelu = sys::MXS_TANH_GELU,
+    ClampedSwiglu = sys::MXS_CLAMPED_SWIGLU,
+    SoftCap = sys::MXS_SOFT_CAP,
+    Decay = sys::MXS_DECAY,
+}
+
+/// How attention turns its products into scores.
+pub(crate) struct Scores<'a> {
+    pub scale: f32,
+    pub soft_cap: Option<f32>,
+    pub sinks: Option<&'a Array>,
 }
 
 /// Some entries of an axis.
@@ -80,20 +107,17 @@ impl Stream {
         call!(mxs_scatter(self, a.raw(), int(axis)?, indices.raw(), updates.raw()))
     }
 
-    pub(crate) fn scale(&self, a: &Array, factor: &Array) -> Result<Array> {
-        call!(mxs_scale(self, a.raw(), factor.raw()))
+    pub(crate) fn swap_last_axes(&self, a: &Array) -> Result<Array> {
+        call!(mxs_swapaxes(self, a.raw(), -1, -2))
     }
 
-    pub(crate) fn sum_of_products(&self, [a, b]: [&Array; 2], [c, d]: [&Array; 2]) -> Result<Array> {
-        call!(mxs_sum_of_products(self, a.raw(), b.raw(), c.raw(), d.raw()))
+    pub(crate) fn contiguous(&self, a: &Array) -> Result<Array> {
+        call!(mxs_contiguous(self, a.raw()))
     }
 
-    pub(crate) fn silu_and_mul(&self, gate: &Array, up: &Array) -> Result<Array> {
-        call!(mxs_silu_and_mul(self, gate.raw(), up.raw()))
-    }
-
-    pub(crate) fn gelu(&self, x: &Array, by_tanh: bool, up: Option<&Array>) -> Result<Array> {
-        call!(mxs_gelu(self, x.raw(), by_tanh.into(), up.map_or(std::ptr::null(), Array::raw)))
+    pub(crate) fn fuse(&self, function: Fused, inputs: &[&Array]) -> Result<Array> {
+        let inputs: Vec<_> = inputs.iter().map(|input| input.raw()).collect();
+        call!(mxs_fuse(self, function as u32, inputs.as_ptr(), int(inputs.len())?))
     }
 
     pub(crate) fn argmax(&self, a: &Array) -> Result<Array> {
@@ -108,15 +132,15 @@ impl Stream {
         call!(mxs_gather_matmul(self, x.raw(), stack.raw(), ids.raw()))
     }
 
-    pub(crate) fn gather_quantized_matmul(&self, x: &Array, stack: &Affine, ids: &Array) -> Result<Array> {
+    pub(crate) fn gather_quantized_matmul(&self, x: &Array, stack: &Packed, ids: &Array) -> Result<Array> {
         call!(mxs_gather_quantized_matmul(self, x.raw(), stack.raw()?, ids.raw()))
     }
 
-    pub(crate) fn quantized_matmul(&self, x: &Array, weight: &Affine) -> Result<Array> {
+    pub(crate) fn quantized_matmul(&self, x: &Array, weight: &Packed) -> Result<Array> {
         call!(mxs_quantized_matmul(self, x.raw(), weight.raw()?))
     }
 
-    pub(crate) fn dequantize(&self, weight: &Affine) -> Result<Array> {
+    pub(crate) fn dequantize(&self, weight: &Packed) -> Result<Array> {
         call!(mxs_dequantize(self, weight.raw()?))
     }
 
@@ -136,8 +160,20 @@ impl Stream {
         call!(mxs_rope(self, x.raw(), positions.raw(), divisors.raw()))
     }
 
-    pub(crate) fn attention(&self, [q, k, v]: [&Array; 3], scale: f32, mask: &Mask) -> Result<Array> {
-        let explicit = if let Mask::Explicit(mask) = mask { mask.raw() } else { std::ptr::null() };
-        call!(mxs_attention(self, q.raw(), k.raw(), v.raw(), scale, matches!(mask, Mask::Causal).into(), explicit))
+    pub(crate) fn attention(&self, [q, k, v]: [&Array; 3], scores: &Scores<'_>, mask: &Mask) -> Result<Array> {
+        let (causal, explicit) = match mask {
+            Mask::Explicit(mask) => (0, mask.raw()),
+            _ => (matches!(mask, Mask::Causal).into(), std::ptr::null()),
+        };
+        let (cap, sinks) = (scores.soft_cap.unwrap_or(0.0), raw_or_null(scores.sinks));
+        call!(mxs_attention(self, q.raw(), k.raw(), v.raw(), scores.scale, causal, explicit, cap, sinks))
+    }
+
+    /// The output, and the state after it.
+    pub(crate) fn gated_delta(&self, inputs: [&Array; 6]) -> Result<(Array, Array)> {
+        let (inputs, mut state) = (inputs.map(Array::raw), std::ptr::null_mut());
+        let output = call!(mxs_gated_delta(self, inputs.as_ptr(), &raw mut state))?;
+        // SAFETY: the call has succeeded, so this is a new handle.
+        Ok((output, unsafe { Array::own(state) }?))
     }
 }

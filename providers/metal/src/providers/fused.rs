@@ -12,7 +12,7 @@ use super::rowwise::rms_norm;
 use super::{NAME, OnMlx};
 use crate::device::Mlx;
 use crate::joined::Joined;
-use crate::mlx::{Array, Binary};
+use crate::mlx::{Array, Binary, Fused};
 use crate::weight::Weight;
 
 impl<const GPU: bool> Provider<Projections> for OnMlx<GPU> {
@@ -38,7 +38,7 @@ impl<const GPU: bool> Provider<GatedProjection> for OnMlx<GPU> {
 
     fn run(call: &Call<'_, Mlx<GPU>>, args: &GatedProjectionArgs<'_>) -> Result<Array> {
         let products = project(call, args.x, &[args.gate, args.up])?;
-        call.device().stream.silu_and_mul(&products[0], &products[1])
+        call.device().stream.fuse(Fused::Silu, &[&products[0], &products[1]])
     }
 }
 

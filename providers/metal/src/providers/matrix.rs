@@ -5,8 +5,9 @@ use opsel_ops::{Call, DType, Decline, Embedding, EmbeddingArgs, Matmul, MatmulAr
 
 use super::{NAME, OnMlx, upload_ids};
 use crate::device::Mlx;
-use crate::mlx::{Affine, Array};
-use crate::weight::{Form, Weight};
+use crate::form::Form;
+use crate::mlx::{Array, Packed};
+use crate::weight::Weight;
 
 impl<const GPU: bool> Provider<Matmul> for OnMlx<GPU> {
     type Device = Mlx<GPU>;
@@ -17,7 +18,12 @@ impl<const GPU: bool> Provider<Matmul> for OnMlx<GPU> {
     }
 
     fn run(call: &Call<'_, Mlx<GPU>>, args: &MatmulArgs<'_>) -> Result<Array> {
-        call.weight(args.weight)?.apply(&call.device().stream, call.tensor(args.x)?)
+        let (stream, weight, x) = (&call.device().stream, call.weight(args.weight)?, call.tensor(args.x)?);
+        if !args.makes_logits {
+            return weight.apply(stream, x);
+        }
+        weight.widen(stream)?;
+        weight.apply(stream, &stream.astype(x, DType::F32)?)
     }
 }
 
@@ -49,12 +55,15 @@ impl<const GPU: bool> Provider<PositionEmbedding> for OnMlx<GPU> {
 
 fn look_up<const GPU: bool>(call: &Call<'_, Mlx<GPU>>, table: &Weight, ids: &[u32]) -> Result<Array> {
     let (stream, ids) = (&call.device().stream, upload_ids(call, ids)?);
-    match table.form()?.map(|_, array| stream.take(array, 0, &ids))? {
-        Form::Dense(rows) => Ok(rows),
-        Form::Affine(rows) => {
+    let rows = match table.form()?.map(|_, array| stream.take(array, 0, &ids))? {
+        Form::Dense(rows) => rows,
+        Form::Packed(rows @ Packed { biases: None, .. }) => stream.dequantize(&rows)?,
+        Form::Packed(rows) => {
             // The product and the bias nearly cancel, so they are rounded only as a sum.
-            let (scales, biases) = (stream.astype(&rows.scales, DType::F32)?, stream.astype(&rows.biases, DType::F32)?);
-            stream.astype(&stream.dequantize(&Affine { scales, biases, ..rows })?, call.device().dtype)
+            let wide = |part: &Array| stream.astype(part, DType::F32);
+            let (scales, biases) = (wide(&rows.scales)?, rows.biases.as_ref().map(wide).transpose()?);
+            stream.dequantize(&Packed { scales, biases, ..rows })?
         }
-    }
+    };
+    call.device().narrow(&rows)
 }

@@ -1,20 +1,23 @@
 //! One provider for each op, the same on both devices. Each adds to the step's graph and computes nothing.
 
 mod attention;
+mod elementwise;
 mod experts;
 mod fused;
 mod matrix;
+mod recurrent;
 mod rope;
 mod rowwise;
 mod visibility;
 
 use opsel_ops::extended::{
-    ExpertMatmul, Gelu, LayerNorm, MixExperts, PositionEmbedding, RopePartial, RouteExperts, Scale,
+    CausalConv, ClampedSwiglu, ExpertMatmul, GatedDeltaRule, Gelu, HeadMatmul, LatentAttention, LayerNorm, MixExperts,
+    Multiply, PositionEmbedding, RopePartial, RouteExperts, Scale, ScaleByPosition, SliceColumns, SoftCap,
 };
 use opsel_ops::fused::{AddNorm, GatedProjection, Projections, RotateAndCache};
 use opsel_ops::{
     Add, Call, DType, Embedding, GatherRows, GreedyArgmax, Matmul, PagedAttention, ReshapeAndCache, Result, RmsNorm,
-    RopeCosSinCache, RopeFromCache, RopeNeox, SiluAndMul, Tensor, register_provider,
+    RopeCosSinCache, RopeFromCache, RopeNeox, SiluAndMul, Tensor, Weight, register_provider,
 };
 
 use crate::device::Mlx;
@@ -37,6 +40,8 @@ register_on_both!(RopeCosSinCache, RopeFromCache, RopeNeox);
 register_on_both!(PagedAttention, ReshapeAndCache);
 register_on_both!(Gelu, LayerNorm, PositionEmbedding, RopePartial, Scale);
 register_on_both!(ExpertMatmul, MixExperts, RouteExperts);
+register_on_both!(ClampedSwiglu, Multiply, ScaleByPosition, SliceColumns, SoftCap);
+register_on_both!(CausalConv, GatedDeltaRule, HeadMatmul, LatentAttention);
 register_on_both!(AddNorm, GatedProjection, Projections, RotateAndCache);
 
 /// The array of `tensor`, for indexing. Another crate's provider may have made it, with any size, and MLX checks no index.
@@ -52,7 +57,12 @@ fn upload_ids<const GPU: bool>(call: &Call<'_, Mlx<GPU>>, ids: &[u32]) -> Result
 /// A vector that stays `f32` whatever the type of the activations.
 fn upload_floats<const GPU: bool>(call: &Call<'_, Mlx<GPU>>, values: &[f32]) -> Result<Array> {
     call.count_upload(size_of_val(values));
-    Array::new(bytemuck::cast_slice(values), &[values.len()], DType::F32)
+    Array::of_floats(values, &[values.len()])
+}
+
+/// The values of an optional vector, in `f32`.
+fn exact<'w, const GPU: bool>(call: &Call<'_, Mlx<GPU>>, vector: Option<&'w Weight>) -> Result<Option<&'w Array>> {
+    vector.map(|vector| call.weight(vector)?.exact()).transpose()
 }
 
 /// `indices` as a run when they are one, which needs no upload and no copy.

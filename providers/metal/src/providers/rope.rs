@@ -8,7 +8,7 @@ use opsel_ops::{
 
 use super::{NAME, OnMlx, select, sized, upload_floats, upload_ids};
 use crate::device::Mlx;
-use crate::mlx::{Array, Binary, Unary};
+use crate::mlx::{Array, Binary, Fused, Unary};
 
 impl<const GPU: bool> Provider<RopeCosSinCache> for OnMlx<GPU> {
     type Device = Mlx<GPU>;
@@ -18,7 +18,7 @@ impl<const GPU: bool> Provider<RopeCosSinCache> for OnMlx<GPU> {
         let (stream, frequencies) = (&call.device().stream, args.frequencies);
         let table = stream.cos_sin(args.positions, &upload_floats(call, frequencies.inverse_frequencies())?)?;
         let factor = upload_floats(call, &[frequencies.attention_factor()])?;
-        stream.astype(&stream.combine(Binary::Multiply, &table, &factor)?, call.device().dtype)
+        call.device().narrow(&stream.combine(Binary::Multiply, &table, &factor)?)
     }
 }
 
@@ -84,7 +84,7 @@ pub(super) fn rotate_by_table<const GPU: bool>(
     })?;
     // Each half of a head is broadcast over its column, so the halves need no copy to change places.
     let x = split(x, cols / head_dim)?;
-    let turned = stream.sum_of_products([&half(&x, 0)?, &columns[0]], [&half(&x, 1)?, &columns[1]])?;
+    let turned = stream.fuse(Fused::SumOfProducts, &[&half(&x, 0)?, &columns[0], &half(&x, 1)?, &columns[1]])?;
     stream.reshape(&turned, &[tokens, cols])
 }
 
@@ -116,5 +116,8 @@ pub(super) fn rotate_by_frequencies<const GPU: bool>(
     // Each token is a sequence of its own to MLX, so a ragged batch is one call.
     let x = stream.reshape(x, &[tokens, cols / head_dim, 1, head_dim])?;
     let turned = stream.reshape(&stream.rope(&x, &angles.positions, &angles.divisors)?, &[tokens, cols])?;
-    angles.attention_factor.as_ref().map_or(Ok(turned.clone()), |factor| stream.scale(&turned, factor))
+    angles
+        .attention_factor
+        .as_ref()
+        .map_or(Ok(turned.clone()), |factor| stream.fuse(Fused::Product, &[&turned, factor]))
 }

@@ -1,32 +1,14 @@
 //! The ops that work on each row by itself.
 
-use opsel_ops::extended::{Gelu, GeluArgs, GeluForm, LayerNorm, LayerNormArgs, Scale, ScaleArgs};
+use opsel_ops::extended::{LayerNorm, LayerNormArgs, SliceColumns, SliceColumnsArgs};
 use opsel_ops::{
-    Add, AddArgs, Call, GatherRows, GatherRowsArgs, GreedyArgmax, GreedyArgmaxArgs, Provider, Result, RmsNorm,
-    RmsNormArgs, Shape, SiluAndMul, SiluAndMulArgs, Weight,
+    Call, GatherRows, GatherRowsArgs, GreedyArgmax, GreedyArgmaxArgs, Provider, Result, RmsNorm, RmsNormArgs, Shape,
+    Weight,
 };
 
-use super::{NAME, OnMlx, select, sized, upload_floats};
+use super::{NAME, OnMlx, select, sized};
 use crate::device::Mlx;
-use crate::mlx::{Array, Binary};
-
-impl<const GPU: bool> Provider<Add> for OnMlx<GPU> {
-    type Device = Mlx<GPU>;
-    const NAME: &'static str = NAME;
-
-    fn run(call: &Call<'_, Mlx<GPU>>, args: &AddArgs<'_>) -> Result<Array> {
-        call.device().stream.combine(Binary::Add, call.tensor(args.a)?, call.tensor(args.b)?)
-    }
-}
-
-impl<const GPU: bool> Provider<SiluAndMul> for OnMlx<GPU> {
-    type Device = Mlx<GPU>;
-    const NAME: &'static str = NAME;
-
-    fn run(call: &Call<'_, Mlx<GPU>>, args: &SiluAndMulArgs<'_>) -> Result<Array> {
-        call.device().stream.silu_and_mul(call.tensor(args.gate)?, call.tensor(args.up)?)
-    }
-}
+use crate::mlx::Array;
 
 impl<const GPU: bool> Provider<RmsNorm> for OnMlx<GPU> {
     type Device = Mlx<GPU>;
@@ -60,22 +42,12 @@ impl<const GPU: bool> Provider<LayerNorm> for OnMlx<GPU> {
     }
 }
 
-impl<const GPU: bool> Provider<Gelu> for OnMlx<GPU> {
+impl<const GPU: bool> Provider<SliceColumns> for OnMlx<GPU> {
     type Device = Mlx<GPU>;
     const NAME: &'static str = NAME;
 
-    fn run(call: &Call<'_, Mlx<GPU>>, args: &GeluArgs<'_>) -> Result<Array> {
-        let up = args.up.map(|up| call.tensor(up)).transpose()?;
-        call.device().stream.gelu(call.tensor(args.x)?, args.form == GeluForm::Tanh, up)
-    }
-}
-
-impl<const GPU: bool> Provider<Scale> for OnMlx<GPU> {
-    type Device = Mlx<GPU>;
-    const NAME: &'static str = NAME;
-
-    fn run(call: &Call<'_, Mlx<GPU>>, args: &ScaleArgs<'_>) -> Result<Array> {
-        call.device().stream.scale(call.tensor(args.x)?, &upload_floats(call, &[args.factor])?)
+    fn run(call: &Call<'_, Mlx<GPU>>, args: &SliceColumnsArgs<'_>) -> Result<Array> {
+        call.device().stream.slice(call.tensor(args.x)?, 1, args.start..args.start + args.len)
     }
 }
 
