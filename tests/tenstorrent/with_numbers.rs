@@ -1,5 +1,10 @@
 //! Whole models against the reference, on a card or the simulator.
 
+use opsel::ops::extended::{Scale, ScaleArgs};
+use opsel::ops::{
+    DType, GatherRows, GatherRowsArgs, GreedyArgmax, GreedyArgmaxArgs, HostWeight, Matmul, MatmulArgs, WeightRole,
+};
+
 use super::*;
 
 /// The gate's limit on a prompt's mean error in the reduced class, in nats.
@@ -130,4 +135,27 @@ fn steps_run_eagerly_when_asked_to_and_under_slow_dispatch() {
     assert_eq!(replayed(&mut opsel(run)), 2);
     assert_eq!(replayed(opsel(run).arg("--no-replay")), 0);
     assert_eq!(replayed(opsel(run).env("TT_METAL_SLOW_DISPATCH_MODE", "1")), 0);
+}
+
+#[test]
+#[ignore = "needs a card or the simulator"]
+fn logits_keep_the_bits_that_bf16_would_lose() {
+    const INPUTS: usize = 768;
+    let _turn = take_turn();
+    let context = open();
+    let x = context.upload(&HostTensor::from_f32(Shape::new(1, INPUTS), vec![1.0; INPUTS]).unwrap()).unwrap();
+    // The small term comes first, so that it passes through every partial sum.
+    let row = |small: f32| [small, 1024.0].into_iter().chain([0.0; INPUTS - 2]);
+    let table = HostTensor::from_floats(Shape::new(2, INPUTS), DType::BF16, row(0.25).chain(row(0.5))).unwrap();
+    let head = context.weight(HostWeight::Dense(table), WeightRole::Matmul).unwrap();
+
+    let logits = context.site::<Matmul>("head").unwrap().call(MatmulArgs::new(&x, &head).for_logits()).unwrap();
+    let halved = context.site::<Scale>("scale").unwrap().call(ScaleArgs::new(&logits, 0.5)).unwrap();
+    let best = context.site::<GreedyArgmax>("argmax").unwrap().call(GreedyArgmaxArgs::new(&halved)).unwrap();
+    assert_eq!(*context.download(&halved).unwrap().floats(), [512.125, 512.25]);
+    assert_eq!(context.stats().bytes_to_host, 8);
+    assert_eq!(context.download(&best).unwrap().ids().unwrap(), [1]);
+    // Any other op takes them too.
+    let copy = context.site::<GatherRows>("rows").unwrap().call(GatherRowsArgs::new(&halved, &[0, 0])).unwrap();
+    assert_eq!(*context.download(&copy).unwrap().floats(), [512.0; 4]);
 }

@@ -6,6 +6,7 @@
 
 struct Args {
   uint32_t heads, head_tiles, factor, is_split;
+  uint32_t before_cap;  // With SOFT_CAP a score is the tanh of this times the product, and `factor` is the cap.
 };
 
 // What a mask adds to the score of a key that is not seen. A row that has seen no key yet gives such keys a weight of
@@ -27,8 +28,13 @@ void score(const Args& args, uint32_t head, uint32_t blocks) {
   cb_reserve_back(SCORES, CHUNK);
   for (uint32_t block = 0; block < blocks; block++) {
     begin();
+#ifndef SOFT_CAP
     load(MASKS, block, 0);
+#endif
     add_products(QUERIES, head * args.head_tiles, KEYS, block * args.head_tiles, 1, args.head_tiles, 0, true);
+#ifdef SOFT_CAP
+    scale(0, args.before_cap), bend(0), load(MASKS, block, 1), add(0, 1);
+#endif
     pack(SCORES);
   }
   cb_push_back(SCORES, CHUNK);

@@ -82,3 +82,5 @@ STEP scale(uint32_t slot, uint32_t factor) { binop_with_scalar_tile_init(), mul_
 STEP offset(uint32_t slot, uint32_t term) { binop_with_scalar_tile_init(), add_unary_tile(slot, term); }
 STEP exponentiate(uint32_t slot) { exp_tile_init(), exp_tile(slot); }
 STEP take_logarithm(uint32_t slot) { log_tile_init(), log_tile(slot); }
+STEP bend(uint32_t slot) { tanh_tile_init(), tanh_tile(slot); }
+STEP gate(uint32_t slot, uint32_t other) { sigmoid_tile_init(), sigmoid_tile(other), multiply(slot, other); }

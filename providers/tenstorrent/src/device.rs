@@ -47,13 +47,23 @@ impl Device for Tenstorrent {
     const OPTIONS: &'static [&'static str] = &["index", "weights"];
     const ARCHITECTURES: Option<&'static [&'static str]> = Some(&[
         "GPT2LMHeadModel",
+        "Gemma2ForCausalLM",
         "Gemma3ForCausalLM",
+        "Gemma3ForConditionalGeneration",
+        "Gemma4ForCausalLM",
+        "Gemma4ForConditionalGeneration",
+        "GraniteForCausalLM",
         "LlamaForCausalLM",
+        "Ministral3ForCausalLM",
         "MinistralForCausalLM",
+        "Mistral3ForConditionalGeneration",
         "MistralForCausalLM",
+        "Olmo2ForCausalLM",
+        "Olmo3ForCausalLM",
         "Phi3ForCausalLM",
         "Qwen2ForCausalLM",
         "Qwen3ForCausalLM",
+        "SmolLM3ForCausalLM",
     ]);
 
     type Tensor = Matrix;
@@ -122,6 +132,10 @@ impl Device for Tenstorrent {
 
     fn activation_dtype(&self) -> DType {
         DType::BF16
+    }
+
+    fn holds_f32(tensor: &Matrix) -> bool {
+        tensor.holds_f32()
     }
 
     fn kv_block_size(&self) -> usize {

@@ -28,7 +28,7 @@ impl KvPool {
         let alone = Matrix::allocate(self.keys.chip(), self.block_shape())?;
         let read = |pool: &Matrix| -> Result<_> {
             programs::copy((pool, block), (&alone, 0), 1)?;
-            Ok(Tiles::read(&alone.buffer)?.to_rows(0, alone.shape()))
+            Ok(<Tiles>::read(&alone.buffer)?.to_rows(0, alone.shape()))
         };
         Ok(KvBlock::new(read(&self.keys)?, read(&self.values)?))
     }

@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 
+use half::bf16;
 use opsel_ops::{Error, HostTensor, Result, Shape};
 
 use crate::programs::{self, Combine, Function};
@@ -11,8 +12,9 @@ use crate::weight::ChipWeight;
 
 /// A tensor on a Tenstorrent chip: what [`Call::tensor`](opsel_ops::Call::tensor) gives, and what a provider returns.
 ///
-/// Each method checks its operands and queues one program, which computes in f32 and rounds its result to bf16. All of
-/// them can be recorded for replay. A clone is the same tensor.
+/// Each method checks its operands and queues one program, which computes in f32 and rounds its result to bf16. A
+/// model's logits are f32, and stay so through the methods that work on each element. All methods can be recorded for
+/// replay. A clone is the same tensor.
 #[derive(Clone)]
 pub struct Matrix {
     /// Floats as tiles, with as many rows as [`padded`] gives; or ids, as one row that may be longer than they are.
@@ -29,7 +31,8 @@ impl Matrix {
         self.shape
     }
 
-    /// `self + other`, element by element. Here and below, an `other` of one row goes with every row.
+    /// `self + other`, element by element. Here and below, an `other` of one row goes with every row, and one of one
+    /// column with every column.
     pub fn add(&self, other: &Self) -> Result<Self> {
         programs::elementwise(self, None, Some((Combine::Add, other)))
     }
@@ -56,12 +59,12 @@ impl Matrix {
 
     /// The same shape, with the sum of each row in all its elements.
     pub fn row_sums(&self) -> Result<Self> {
-        programs::row_sums(self)
+        programs::row_sums(&self.narrowed()?)
     }
 
     /// `self · weightᵀ`, for a weight in the role [`WeightRole::Matmul`](opsel_ops::WeightRole::Matmul).
     pub fn matmul(&self, weight: &ChipWeight) -> Result<Self> {
-        Ok(ChipWeight::project(self, &[weight])?.remove(0))
+        Ok(ChipWeight::project(self, &[weight], Format::Bf16Tiles)?.remove(0))
     }
 }
 
@@ -98,12 +101,26 @@ impl Matrix {
             ids.truncate(shape.elements());
             return HostTensor::from_u32(shape, ids);
         }
-        HostTensor::from_f32(shape, Tiles::read(&self.buffer)?.to_rows(self.first * TILE, shape))
+        let values = match self.holds_f32() {
+            true => Tiles::<f32>::read(&self.buffer)?.to_rows(self.first * TILE, shape),
+            false => Tiles::<bf16>::read(&self.buffer)?.to_rows(self.first * TILE, shape),
+        };
+        HostTensor::from_f32(shape, values)
+    }
+
+    pub(crate) fn holds_f32(&self) -> bool {
+        self.buffer.format() == Format::F32Tiles
+    }
+
+    /// Its floats in bf16, which is all that most programs read.
+    pub(crate) fn narrowed(&self) -> Result<Self> {
+        self.expect_floats()?;
+        if self.holds_f32() { programs::narrow(self) } else { Ok(self.clone()) }
     }
 
     pub(crate) fn expect_floats(&self) -> Result<()> {
         match self.buffer.format() {
-            Format::Bf16Tiles => Ok(()),
+            Format::Bf16Tiles | Format::F32Tiles => Ok(()),
             _ => Err(Error::input("the matrix holds ids, expected floats")),
         }
     }
@@ -122,10 +139,10 @@ impl Matrix {
         self.buffer.size()[1] / TILE
     }
 
-    /// A buffer with no other columns, as TT-NN's calls need.
+    /// A buffer of bf16 with no other columns, as TT-NN's calls need.
     pub(crate) fn alone(&self) -> Result<Buffer> {
-        if self.stride() == self.tiles()[1] {
-            return Ok(self.buffer.clone());
+        if self.holds_f32() || self.stride() == self.tiles()[1] {
+            return Ok(self.narrowed()?.buffer);
         }
         let alone = Self::allocate(self.chip(), self.shape)?;
         programs::copy((self, 0), (&alone, 0), self.tiles()[0]).map(|()| alone.buffer)

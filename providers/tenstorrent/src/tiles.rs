@@ -1,8 +1,9 @@
-//! How a matrix lies on the chip: in 32 × 32 tiles of bf16, one row of tiles after another.
+//! How a matrix lies on the chip: in 32 × 32 tiles of bf16 (logits in f32), one row of tiles after another.
 //!
 //! A row of tiles is 32 tokens with their heads side by side, so `[32, heads * d]` and `[heads, 32, d]` are the same
 //! bytes. The kernels rely on that to work by head without moving anything.
 
+use bytemuck::Pod;
 use half::bf16;
 use opsel_ops::{Result, Shape};
 
@@ -27,9 +28,28 @@ pub fn padded(shape: Shape) -> [usize; 2] {
 }
 
 /// A tiled matrix on the host.
-pub struct Tiles {
+pub struct Tiles<T = bf16> {
     size: [usize; 2],
-    values: Vec<bf16>,
+    values: Vec<T>,
+}
+
+impl<T: Pod + Into<f32>> Tiles<T> {
+    pub fn read(buffer: &Buffer) -> Result<Self> {
+        Ok(Self { size: buffer.size(), values: buffer.read()? })
+    }
+
+    #[inline]
+    fn index(&self, row: usize, col: usize) -> usize {
+        let tile = row / TILE * (self.size[1] / TILE) + col / TILE;
+        let face = row % TILE / FACE * 2 + col % TILE / FACE;
+        ((tile * 4 + face) * FACE + row % FACE) * FACE + col % FACE
+    }
+
+    /// Its first rows, from the column `first` on.
+    pub fn to_rows(&self, first: usize, shape: Shape) -> Vec<f32> {
+        let row = |row| (0..shape.cols()).map(move |col| self.values[self.index(row, first + col)].into());
+        (0..shape.rows()).flat_map(row).collect()
+    }
 }
 
 impl Tiles {
@@ -47,27 +67,10 @@ impl Tiles {
         tiles
     }
 
-    pub fn read(buffer: &Buffer) -> Result<Self> {
-        Ok(Self { size: buffer.size(), values: buffer.read()? })
-    }
-
-    #[inline]
-    fn index(&self, row: usize, col: usize) -> usize {
-        let tile = row / TILE * (self.size[1] / TILE) + col / TILE;
-        let face = row % TILE / FACE * 2 + col % TILE / FACE;
-        ((tile * 4 + face) * FACE + row % FACE) * FACE + col % FACE
-    }
-
     #[inline]
     pub fn set(&mut self, row: usize, col: usize, value: f32) {
         let index = self.index(row, col);
         self.values[index] = bf16::from_f32(value);
-    }
-
-    /// Its first rows, from the column `first` on.
-    pub fn to_rows(&self, first: usize, shape: Shape) -> Vec<f32> {
-        let row = |row| (0..shape.cols()).map(move |col| self.values[self.index(row, first + col)].to_f32());
-        (0..shape.rows()).flat_map(row).collect()
     }
 
     pub fn values(&self) -> &[bf16] {

@@ -113,8 +113,7 @@ impl ChipWeight {
     }
 
     /// `x · weightᵀ` for each weight, with one matmul for those that share a buffer.
-    pub(crate) fn project(x: &Matrix, weights: &[&Self]) -> Result<Vec<Matrix>> {
-        x.expect_floats()?;
+    pub(crate) fn project(x: &Matrix, weights: &[&Self], format: Format) -> Result<Vec<Matrix>> {
         let (input, mut last) = (x.alone()?, None::<(Buffer, Buffer)>);
         let project = |weight: &&Self| {
             let weight = weight.in_role(WeightRole::Matmul)?;
@@ -124,7 +123,7 @@ impl ChipWeight {
             }
             let (_, product) = match last.take().filter(|(buffer, _)| *buffer == weight.buffer) {
                 Some(known) => last.insert(known),
-                None => last.insert((weight.buffer.clone(), input.matmul(&weight.buffer)?)),
+                None => last.insert((weight.buffer.clone(), input.matmul(&weight.buffer, format)?)),
             };
             Ok(Matrix::window(product, weight.first, Shape::new(x.shape().rows(), outputs)))
         };

@@ -27,7 +27,6 @@
 #include <ttnn/operations/experimental/reshape/view.hpp>
 #include <ttnn/operations/matmul/matmul.hpp>
 #include <ttnn/operations/normalization/layernorm/layernorm.hpp>
-#include <ttnn/operations/reduction/argmax/argmax.hpp>
 #include <ttnn/operations/trace.hpp>
 #include <ttnn/tensor/tensor.hpp>
 #include <ttnn/tensor/tensor_ops.hpp>
@@ -310,10 +309,6 @@ tt_tensor* tt_layer_norm(const tt_tensor* x, uint32_t cols, const tt_tensor* wei
                                         corner(value(bias), 1, cols), none, none, none, kExact);
     return corner(out, shape[-2], shape[-1]);
   });
-}
-
-tt_tensor* tt_argmax(const tt_tensor* x, uint32_t rows, uint32_t cols) {
-  return produce(x->device, [&] { return ttnn::argmax(corner(value(x), rows, cols), 3); });
 }
 
 tt_program* tt_build(tt_device* device, const char* const sources[3], const tt_circular_buffer* buffers, size_t count,

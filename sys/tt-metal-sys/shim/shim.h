@@ -65,12 +65,11 @@ tt_tensor* tt_untilize(const tt_tensor* x);
 tt_tensor* tt_to_bfp8(const tt_tensor* x);
 // The rows `ids` of a row-major table, as tiles. Both the ids and a row come in multiples of 32.
 tt_tensor* tt_embedding(const tt_tensor* ids, const tt_tensor* table);
+// `out` may be of bf16 or of f32.
 tt_bool tt_matmul(const tt_tensor* a, const tt_tensor* b, const tt_tensor* out);
 // The norm of the first `cols` of each row, which end in its last tile.
 tt_tensor* tt_layer_norm(const tt_tensor* x, uint32_t cols, const tt_tensor* weight, const tt_tensor* bias,
                          float epsilon);
-// The index of the largest of the first `cols`, for each of the first `rows`. Both end in the last tile.
-tt_tensor* tt_argmax(const tt_tensor* x, uint32_t rows, uint32_t cols);
 
 // A circular buffer in each core's L1. Its index is its place in the program's list.
 typedef struct tt_circular_buffer {

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use opsel_ops::replay::StepInput;
-use opsel_ops::{Decline, PagedAttention, PagedAttentionArgs, Provider, Result, Step};
+use opsel_ops::{Decline, Feature, PagedAttention, PagedAttentionArgs, Provider, Result, Step};
 
 use super::{NAME, Ttnn};
 use crate::device::{Call, Tenstorrent};
@@ -67,6 +67,7 @@ fn count_layer(call: &Call<'_>, step: &Step) -> Result<()> {
 impl Provider<PagedAttention> for Ttnn {
     type Device = Tenstorrent;
     const NAME: &'static str = NAME;
+    const FEATURES: &'static [Feature] = &[PagedAttention::SOFT_CAP];
 
     fn accepts(_: &Tenstorrent, args: &PagedAttentionArgs<'_>) -> Result<(), Decline> {
         let head_dim = args.cache.layout().head_dim;
@@ -77,10 +78,10 @@ impl Provider<PagedAttention> for Ttnn {
     fn run(call: &Call<'_>, args: &PagedAttentionArgs<'_>) -> Result<Matrix> {
         count_layer(call, args.step)?;
         let (group, window) = (args.cache.group(), args.window);
-        let attention =
-            Attention::new(call.tensor(args.queries)?, args.cache.layout(), inputs::most_blocks(args.step, group));
+        let queries = call.tensor(args.queries)?.narrowed()?;
+        let attention = Attention::new(&queries, args.cache.layout(), inputs::most_blocks(args.step, group));
         let plan = call.step_input(args.step, Reach { group, window, plan: attention.plan })?;
-        attention.run(&*call.kv(args.cache)?, &plan, args.scale)
+        attention.run(&*call.kv(args.cache)?, &plan, args.scale, args.soft_cap)
     }
 }
 

@@ -1,8 +1,8 @@
-//! The ops that pick rows, or one column of each.
+//! The ops that pick rows, or columns.
 
-use opsel_ops::extended::{PositionEmbedding, PositionEmbeddingArgs};
+use opsel_ops::extended::{PositionEmbedding, PositionEmbeddingArgs, SliceColumns, SliceColumnsArgs};
 use opsel_ops::{
-    Embedding, EmbeddingArgs, GatherRows, GatherRowsArgs, GreedyArgmax, GreedyArgmaxArgs, Provider, Result, Shape,
+    Embedding, EmbeddingArgs, GatherRows, GatherRowsArgs, GreedyArgmax, GreedyArgmaxArgs, Op, Provider, Result, Shape,
     Step, Weight, WeightRole,
 };
 
@@ -10,6 +10,8 @@ use super::{NAME, Ttnn};
 use crate::device::{Call, Tenstorrent};
 use crate::inputs::{self, RowNumbers};
 use crate::matrix::Matrix;
+use crate::programs;
+use crate::tiles::{TILE, Tiles};
 use crate::ttnn::Format;
 
 fn look_up(call: &Call<'_>, table: &Weight, step: &Step, rows: RowNumbers) -> Result<Matrix> {
@@ -53,16 +55,33 @@ impl Provider<GatherRows> for Ttnn {
     }
 }
 
+impl Provider<SliceColumns> for Ttnn {
+    type Device = Tenstorrent;
+    const NAME: &'static str = NAME;
+
+    fn run(call: &Call<'_>, args: &SliceColumnsArgs<'_>) -> Result<Matrix> {
+        let (x, shape) = (call.tensor(args.x)?, Shape::new(args.x.rows(), args.len));
+        if args.start.is_multiple_of(TILE) && args.len.is_multiple_of(TILE) {
+            return Ok(Matrix::window(&x.buffer, x.first + args.start / TILE, shape));
+        }
+        // Within a tile, only a product moves columns.
+        let picks = call.constant((SliceColumns::NAME, args.x.cols(), args.start, args.len), || {
+            let mut picks = Tiles::zeros([args.x.cols(), args.len].map(|size| size.next_multiple_of(TILE)));
+            (0..args.len).for_each(|col| picks.set(args.start + col, col, 1.0));
+            call.count_upload(size_of_val(picks.values()));
+            picks.upload(x.chip())
+        })?;
+        Ok(Matrix::new(x.alone()?.matmul(&picks, Format::Bf16Tiles)?, shape))
+    }
+}
+
 impl Provider<GreedyArgmax> for Ttnn {
     type Device = Tenstorrent;
     const NAME: &'static str = NAME;
 
     fn run(call: &Call<'_>, args: &GreedyArgmaxArgs<'_>) -> Result<Matrix> {
-        let (logits, rows) = (call.tensor(args.logits)?.alone()?, args.logits.rows());
-        // The kernel compares one element at a time, so it is shown few of the extra rows, and no extra column.
-        let ids = logits.argmax(rows.next_power_of_two().min(logits.size()[0]), args.logits.cols())?;
-        Ok(Matrix::new(ids, Shape::new(rows, 1)))
+        programs::argmax(call.tensor(args.logits)?)
     }
 }
 
-opsel_ops::register_provider!(Ttnn: Embedding, PositionEmbedding, GatherRows, GreedyArgmax);
+opsel_ops::register_provider!(Ttnn: Embedding, PositionEmbedding, GatherRows, SliceColumns, GreedyArgmax);

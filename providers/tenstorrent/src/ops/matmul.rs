@@ -7,12 +7,13 @@ use super::{NAME, Ttnn};
 use crate::device::{Call, Tenstorrent};
 use crate::matrix::Matrix;
 use crate::programs::{self, Combine, Function};
+use crate::ttnn::Format;
 use crate::weight::ChipWeight;
 
 fn project(call: &Call<'_>, x: &Tensor, weights: &[&Weight]) -> Result<Vec<Matrix>> {
     let weights = weights.iter().map(|weight| call.weight(weight)).collect::<Result<Vec<_>>>()?;
     ChipWeight::join(&weights)?;
-    ChipWeight::project(call.tensor(x)?, &weights)
+    ChipWeight::project(call.tensor(x)?, &weights, Format::Bf16Tiles)
 }
 
 impl Provider<Matmul> for Ttnn {
@@ -20,7 +21,8 @@ impl Provider<Matmul> for Ttnn {
     const NAME: &'static str = NAME;
 
     fn run(call: &Call<'_>, args: &MatmulArgs<'_>) -> Result<Matrix> {
-        call.tensor(args.x)?.matmul(call.weight(args.weight)?)
+        let format = if args.makes_logits { Format::F32Tiles } else { Format::Bf16Tiles };
+        Ok(ChipWeight::project(call.tensor(args.x)?, &[call.weight(args.weight)?], format)?.remove(0))
     }
 }
 

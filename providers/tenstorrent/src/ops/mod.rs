@@ -1,6 +1,7 @@
 //! The provider `ttnn`.
 
 mod attention;
+mod elementwise;
 mod lookup;
 mod matmul;
 mod rope;

@@ -132,7 +132,8 @@ pub fn rotation(call: &Call<'_>, step: &Step, angles: Angles<'_>, head_dim: usiz
             Angles::Direct(_) => source,
         };
         let matrices = call.device().rope_matrices.get(call, head_dim, turned)?;
-        let spread = Matrix::new(rows.matmul(&matrices.spread)?, Shape::new(step.rows(), 2 * unit(head_dim)));
+        let spread =
+            Matrix::new(rows.matmul(&matrices.spread, Format::Bf16Tiles)?, Shape::new(step.rows(), 2 * unit(head_dim)));
         let angles = matrices.kept.as_ref().map_or(Ok(spread.clone()), |kept| spread.add(kept))?;
         Ok(Rotation { head_dim, turn: matrices.turn.clone(), angles: angles.buffer })
     })

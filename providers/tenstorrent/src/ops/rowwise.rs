@@ -1,13 +1,13 @@
-//! Norms and the ops that work element by element. Each is one program.
+//! Norms. Each is one program.
 
-use opsel_ops::extended::{Gelu, GeluArgs, GeluForm, LayerNorm, LayerNormArgs, Scale, ScaleArgs};
+use opsel_ops::extended::{LayerNorm, LayerNormArgs};
 use opsel_ops::fused::{AddNorm, AddNormArgs};
-use opsel_ops::{Add, AddArgs, Decline, Provider, Result, RmsNorm, RmsNormArgs, SiluAndMul, SiluAndMulArgs};
+use opsel_ops::{Decline, Provider, Result, RmsNorm, RmsNormArgs};
 
 use super::{NAME, Ttnn};
 use crate::device::{Call, Tenstorrent};
 use crate::matrix::Matrix;
-use crate::programs::{self, Combine, Function, LONGEST_NORM};
+use crate::programs::{self, LONGEST_NORM};
 use crate::tiles::TILE;
 
 fn fits_a_core(size: usize) -> Result<(), Decline> {
@@ -58,43 +58,4 @@ impl Provider<LayerNorm> for Ttnn {
     }
 }
 
-impl Provider<Add> for Ttnn {
-    type Device = Tenstorrent;
-    const NAME: &'static str = NAME;
-
-    fn run(call: &Call<'_>, args: &AddArgs<'_>) -> Result<Matrix> {
-        call.tensor(args.a)?.add(call.tensor(args.b)?)
-    }
-}
-
-impl Provider<Scale> for Ttnn {
-    type Device = Tenstorrent;
-    const NAME: &'static str = NAME;
-
-    fn run(call: &Call<'_>, args: &ScaleArgs<'_>) -> Result<Matrix> {
-        call.tensor(args.x)?.map(Function::Scale(args.factor))
-    }
-}
-
-impl Provider<SiluAndMul> for Ttnn {
-    type Device = Tenstorrent;
-    const NAME: &'static str = NAME;
-
-    fn run(call: &Call<'_>, args: &SiluAndMulArgs<'_>) -> Result<Matrix> {
-        let up = (Combine::Multiply, call.tensor(args.up)?);
-        programs::elementwise(call.tensor(args.gate)?, Some(Function::Silu), Some(up))
-    }
-}
-
-impl Provider<Gelu> for Ttnn {
-    type Device = Tenstorrent;
-    const NAME: &'static str = NAME;
-
-    fn run(call: &Call<'_>, args: &GeluArgs<'_>) -> Result<Matrix> {
-        let function = if args.form == GeluForm::Exact { Function::Gelu } else { Function::GeluTanh };
-        let up = args.up.map(|up| call.tensor(up)).transpose()?;
-        programs::elementwise(call.tensor(args.x)?, Some(function), up.map(|up| (Combine::Multiply, up)))
-    }
-}
-
-opsel_ops::register_provider!(Ttnn: RmsNorm, AddNorm, LayerNorm, Add, Scale, SiluAndMul, Gelu);
+opsel_ops::register_provider!(Ttnn: RmsNorm, AddNorm, LayerNorm);

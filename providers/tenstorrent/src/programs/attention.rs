@@ -98,7 +98,7 @@ impl<'a> Attention<'a> {
     }
 
     /// `plan` holds the words of [`Self::plan`].
-    pub fn run(&self, pool: &KvPool, plan: &Buffer, scale: f32) -> Result<Matrix> {
+    pub fn run(&self, pool: &KvPool, plan: &Buffer, scale: f32, soft_cap: Option<f32>) -> Result<Matrix> {
         let Self { queries, head_tiles, heads, items_in_a_row, plan: Plan { tile_rows, splits, .. }, .. } = *self;
         let (chip, is_split) = (queries.chip(), splits > 1);
         // Each split has its own row of tiles here, and a tile of its share for each head.
@@ -116,11 +116,13 @@ impl<'a> Attention<'a> {
             .sizes(&[pool.keys.stride()])?
             .word(plan.address()?)
             .sizes(&[splits, items_in_a_row, self.items_for_a_kv_head, heads, head_tiles])?;
-        let computes = Words::default().sizes(&[heads, head_tiles])?.number(scale).word(is_split.into());
+        let factor = soft_cap.unwrap_or(scale);
+        let computes =
+            Words::default().sizes(&[heads, head_tiles])?.number(factor).word(is_split.into()).number(scale / factor);
         let writes = shares.iter().map(|shares| Stream::new("SHARES", shares, heads, heads).after(heads));
         let launch = Launch {
             name: "attention",
-            macros: Vec::new(),
+            macros: Vec::from_iter(soft_cap.map(|_| ("SOFT_CAP", ""))),
             rings: vec![
                 bf16_ring("QUERIES", heads * head_tiles),
                 bf16_ring("KEYS", 2 * CHUNK * head_tiles),

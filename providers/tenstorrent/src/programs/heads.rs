@@ -49,9 +49,11 @@ pub fn heads(parts: &[Part<'_>], rotation: Option<&Rotation>) -> Result<()> {
         .word(address(rotation.map(|rotation| &rotation.angles))?)
         .word(address(rotation.map(|rotation| &rotation.turn))?)
         .word(address(slots)?);
+    let mut narrowed = Vec::new();
     // A program takes as many arguments at each launch.
     for Part { x, norm, rotates, target } in parts.iter().cycle().take(3) {
-        let (Target::Rows(matrix) | Target::Pool(matrix, _)) = target;
+        let (x, Target::Rows(matrix) | Target::Pool(matrix, _)) = (x.narrowed()?, target);
+        narrowed.push(x.clone());
         words = words
             .word(x.buffer.address()?)
             .sizes(&[x.first, x.stride(), x.tiles()[1]])?

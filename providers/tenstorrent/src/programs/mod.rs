@@ -1,9 +1,11 @@
 //! The host's side of the kernels in `kernels/`: their circular buffers, their arguments and their split among cores.
 //!
-//! TT-NN does what it does well in one program: matmuls, lookups, the argmax and layer norms. These do the rest.
+//! TT-NN does what it does well in one program: matmuls, lookups and layer norms. These do the rest.
 //! They read a matrix where it lies, compute in f32, and take sizes at run time, so that each compiles once.
 
+mod argmax;
 mod attention;
+mod elementwise;
 mod heads;
 mod rowwise;
 mod streams;
@@ -12,11 +14,13 @@ use std::fmt::Write;
 
 use opsel_ops::Result;
 
+pub use self::argmax::argmax;
 pub use self::attention::{Attention, Block, LARGEST_HEAD_DIM, Plan};
+pub use self::elementwise::{Combine, Function, elementwise, narrow};
 pub use self::heads::{LARGEST_UNIT, Part, Rotation, Target, heads};
-pub use self::rowwise::{Combine, Function, LONGEST_NORM, copy, elementwise, norm, row_sums};
+pub use self::rowwise::{LONGEST_NORM, copy, norm, row_sums};
 use self::streams::Streams;
-use crate::ttnn::{Chip, Format, Program, Ring, narrow};
+use crate::ttnn::{self, Chip, Format, Program, Ring};
 
 /// The text of these files of `kernels/`, one after another.
 macro_rules! source {
@@ -30,7 +34,7 @@ struct Words(Vec<u32>);
 
 impl Words {
     fn sizes(mut self, sizes: &[usize]) -> Result<Self> {
-        sizes.iter().try_for_each(|&size| narrow(size).map(|size| self.0.push(size)))?;
+        sizes.iter().try_for_each(|&size| ttnn::narrow(size).map(|size| self.0.push(size)))?;
         Ok(self)
     }
 

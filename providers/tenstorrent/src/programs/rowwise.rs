@@ -1,6 +1,6 @@
-//! The programs that know nothing of positions.
+//! The programs that work on whole rows, and know nothing of positions.
 
-use opsel_ops::{Error, Result};
+use opsel_ops::Result;
 
 use super::streams::{Stream, Streams};
 use super::{Launch, Words, bf16_ring, exact_ring, f32_ring, largest_divisor, source};
@@ -13,90 +13,7 @@ pub const LONGEST_NORM: usize = 512 * TILE;
 /// The most tiles that a kernel asks DRAM for before it waits.
 const LARGEST_BATCH: usize = 16;
 
-/// What [`Matrix::map`] does to each element `x`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Function {
-    /// `x` times this number.
-    Scale(f32),
-    /// `x` plus this number.
-    Offset(f32),
-    /// `eˣ`.
-    Exp,
-    /// `1 / √x`.
-    Rsqrt,
-    /// The hyperbolic tangent.
-    Tanh,
-    /// `max(x, 0)`.
-    Relu,
-    /// `x / (1 + e⁻ˣ)`.
-    Silu,
-    /// `x` times the normal distribution function of `x`.
-    Gelu,
-    /// The same, by the usual approximation with `tanh`.
-    GeluTanh,
-}
-
-impl Function {
-    /// The kernel's code, and its `number`.
-    fn code(self) -> (&'static str, f32) {
-        match self {
-            Self::Scale(number) => ("scale(0, number)", number),
-            Self::Offset(number) => ("offset(0, number)", number),
-            Self::Exp => ("exponentiate(0)", 0.0),
-            Self::Rsqrt => ("rsqrt_tile_init(), rsqrt_tile(0)", 0.0),
-            Self::Tanh => ("tanh_tile_init(), tanh_tile(0)", 0.0),
-            Self::Relu => ("relu_tile_init(), relu_tile(0)", 0.0),
-            Self::Silu => ("silu_tile_init(), silu_tile(0)", 0.0),
-            Self::Gelu => ("gelu_tile_init<false>(), gelu_tile<false>(0)", 0.0),
-            Self::GeluTanh => ("gelu_tanh_tile_init(), gelu_tanh_tile(0)", 0.0),
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub enum Combine {
-    Add,
-    Subtract,
-    Multiply,
-    Divide,
-}
-
-/// `function` of `a`, combined with a matrix of its shape or with one such row.
-pub fn elementwise(a: &Matrix, function: Option<Function>, with: Option<(Combine, &Matrix)>) -> Result<Matrix> {
-    a.expect_floats()?;
-    let ([rows, width], (code, number)) = (a.tiles(), function.map_or(("", 0.0), Function::code));
-    // Few tiles to an item, so that one row of them spreads over the chip.
-    let tiles = largest_divisor(width, 4);
-    let stream = |ring, matrix| Stream::new(ring, matrix, tiles, tiles);
-    let (mut macros, mut reads) = (vec![("FUNCTION", code)], vec![stream("A", a)]);
-    let mut rings = vec![bf16_ring("A", 2 * tiles), bf16_ring("OUT", 2 * tiles)];
-    if let Some((combine, b)) = with {
-        b.expect_floats()?;
-        let is_repeated = b.shape().rows() != a.shape().rows();
-        if b.shape().cols() != a.shape().cols() || is_repeated && b.shape().rows() != 1 {
-            return Err(Error::shape("other", b.shape(), format!("{}, or one such row", a.shape())));
-        }
-        macros.push(("COMBINE", ["add", "subtract", "multiply", "divide"][combine as usize]));
-        reads.push(if is_repeated { stream("B", b).repeated() } else { stream("B", b) });
-        rings.push(bf16_ring("B", 2 * tiles));
-        rings.extend(is_repeated.then(|| bf16_ring("ZEROS", 1)));
-    }
-    let out = Matrix::allocate(a.chip(), a.shape())?;
-    let launch = Launch {
-        name: "elementwise",
-        macros,
-        rings,
-        items: rows * width / tiles,
-        reader: Streams::of(width / tiles, reads),
-        compute: Some((source!("elementwise.cpp"), Words::default().sizes(&[tiles])?.number(number))),
-        writer: Streams::of(width / tiles, [stream("OUT", &out)]),
-    };
-    launch.run(a.chip()).map(|()| out)
-}
-
 pub fn row_sums(a: &Matrix) -> Result<Matrix> {
-    a.expect_floats()?;
     let ([rows, width], out) = (a.tiles(), Matrix::allocate(a.chip(), a.shape())?);
     let batch = largest_divisor(width, LARGEST_BATCH);
     let launch = Launch {
@@ -124,6 +41,7 @@ pub(super) fn norm_rings() -> [Ring; 3] {
 /// The sum of `x` and `residual`, or `x` alone; and its RMS norm over groups as long as `weight`. A group is a whole
 /// row or whole tiles, and at most [`LONGEST_NORM`].
 pub fn norm(x: &Matrix, residual: Option<&Matrix>, weight: &Matrix, epsilon: f32) -> Result<(Matrix, Matrix)> {
+    let (x, residual) = (&x.narrowed()?, residual.map(Matrix::narrowed).transpose()?);
     let ([rows, width], tiles) = (x.tiles(), weight.tiles()[1]);
     let (groups, batch) = (width / tiles, largest_divisor(tiles, LARGEST_BATCH));
     let stream = |ring, matrix: &Matrix| Stream::new(ring, matrix, tiles, batch);
@@ -133,7 +51,7 @@ pub fn norm(x: &Matrix, residual: Option<&Matrix>, weight: &Matrix, epsilon: f32
     let mut writes = vec![stream("OUT", &out).after(tiles / batch)];
     let mut rings = vec![bf16_ring("X", tiles), bf16_ring("WEIGHT", 2 * batch), bf16_ring("OUT", 2 * batch)];
     rings.extend(norm_rings());
-    let sum = match residual {
+    let sum = match &residual {
         Some(residual) => {
             let sum = Matrix::allocate(x.chip(), x.shape())?;
             reads.extend([stream("A", x), stream("B", residual)]);

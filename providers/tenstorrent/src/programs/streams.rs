@@ -7,7 +7,7 @@ use opsel_ops::{Error, Result};
 use super::{Mover, Words};
 use crate::matrix::Matrix;
 use crate::tiles::TILE;
-use crate::ttnn::Ring;
+use crate::ttnn::{Format, Ring};
 
 /// Tiles of one matrix that pass through one ring. All sizes are in tiles.
 pub struct Stream {
@@ -57,8 +57,9 @@ impl Streams {
         for Stream { ring, matrix, skip, strides, batch, rounds } in self.streams.iter().cycle().take(3) {
             let index = rings.iter().position(|known| known.name == *ring);
             let index = index.ok_or_else(|| Error::device(format!("the program has no ring {ring}")))?;
-            // The padding of a weight in bfp8 is copied as it is.
-            let last_columns = matrix.expect_floats().map_or(TILE, |()| (matrix.shape().cols() - 1) % TILE + 1);
+            // The padding of a weight in bfp8 is copied as it is, and no sum takes in that of an f32 matrix.
+            let is_cleared = matrix.buffer.format() == Format::Bf16Tiles;
+            let last_columns = if is_cleared { (matrix.shape().cols() - 1) % TILE + 1 } else { TILE };
             words = words
                 .sizes(&[index])?
                 .word(matrix.buffer.address()?)

@@ -162,8 +162,8 @@ impl Buffer {
         self.result(unsafe { sys::tt_embedding(ids.raw(), self.raw()) }, Format::Bf16Tiles, size)
     }
 
-    pub fn matmul(&self, other: &Self) -> Result<Self> {
-        let out = self.chip().allocate(Format::Bf16Tiles, [self.size()[0], other.size()[1]])?;
+    pub fn matmul(&self, other: &Self, format: Format) -> Result<Self> {
+        let out = self.chip().allocate(format, [self.size()[0], other.size()[1]])?;
         // SAFETY: the handles are live.
         check(unsafe { sys::tt_matmul(self.raw(), other.raw(), out.raw()) }).map(|()| out)
     }
@@ -172,11 +172,5 @@ impl Buffer {
         // SAFETY: the handles are live.
         let raw = unsafe { sys::tt_layer_norm(self.raw(), narrow(cols)?, weight.raw(), bias.raw(), epsilon) };
         self.result(raw, Format::Bf16Tiles, self.size())
-    }
-
-    pub fn argmax(&self, rows: usize, cols: usize) -> Result<Self> {
-        // SAFETY: the handle is live.
-        let raw = unsafe { sys::tt_argmax(self.raw(), narrow(rows)?, narrow(cols)?) };
-        self.result(raw, Format::Uint32Rows, [1, rows])
     }
 }
