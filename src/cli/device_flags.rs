@@ -78,12 +78,14 @@ impl DeviceFlags {
         command
     }
 
+    /// A device with no flag but `--threads`.
+    pub(super) fn defaults_for(&self, device: &str) -> ContextOptions {
+        self.threads.map(usize::from).into_iter().fold(ContextOptions::new(device), ContextOptions::threads)
+    }
+
     /// What the flags ask of their own device, and the defaults for any other.
     pub(super) fn options_for(&self, device: &str) -> ContextOptions {
-        let mut options = ContextOptions::new(device).strict(self.strict).fuse(!self.no_fuse).replay(!self.no_replay);
-        if let Some(threads) = self.threads {
-            options = options.threads(threads.into());
-        }
+        let mut options = self.defaults_for(device).strict(self.strict).fuse(!self.no_fuse).replay(!self.no_replay);
         if device == self.device_name() {
             options = self.device_opt.iter().fold(options, |options, (key, value)| options.device_option(key, value));
             options = self.disable.iter().fold(options, ContextOptions::disable);

@@ -1,14 +1,19 @@
 //! `opsel perplexity`
 
+mod against;
+mod scorer;
+
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::{Args, value_parser};
-use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
-use opsel_ops::{Context, DeviceInfo, ErrorKind, Platform, Precision, Stats};
+use opsel_models::{Checkpoint, EngineOptions, Request, Tokenizer};
+use opsel_ops::{Context, DeviceInfo, Precision, Stats, registry};
 use serde::Serialize;
 
+use self::against::{Against, Comparison};
+use self::scorer::Scorer;
 use super::record::RecordFlags;
 use super::{DeviceFlags, Exit, Failure, Output, text_file};
 
@@ -16,7 +21,7 @@ use super::{DeviceFlags, Exit, Failure, Output, text_file};
 const DEFAULT_CONTEXT: usize = 4096;
 /// Bounds the logits of one pass, to 128 MB.
 const LOGITS_PER_PASS: usize = 1 << 25;
-/// A run that has taken this long says where it is after each window.
+/// A run says where it is this often.
 const QUIET_FOR: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
@@ -32,6 +37,9 @@ pub(super) struct PerplexityArgs {
     /// The most tokens in one forward pass [default: 512, or fewer with a large vocabulary]
     #[arg(long, value_name = "N")]
     prefill_chunk: Option<NonZeroUsize>,
+    /// Compare each position's predictions with those of this device, which runs with its default options
+    #[arg(long, value_name = "DEVICE")]
+    against: Option<String>,
     /// List each scored token with its log-prob
     #[arg(long)]
     per_token: bool,
@@ -56,6 +64,8 @@ struct Report {
     precision: Precision,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     logprobs: Vec<Scored>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    against: Option<Against>,
     stats: Stats,
 }
 
@@ -65,27 +75,42 @@ struct Scored {
     logprob: f32,
 }
 
+/// A text, cut into the requests that score it.
+struct Text<'a> {
+    checkpoint: &'a Checkpoint,
+    tokenizer: &'a Tokenizer,
+    ids: Vec<u32>,
+    /// The most tokens in a window.
+    context: usize,
+    windows: Vec<Request>,
+}
+
 pub(super) fn run(args: &PerplexityArgs, flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure> {
-    opsel_ops::registry::device(flags.device_name())?;
+    args.against
+        .as_deref()
+        .into_iter()
+        .chain([flags.device_name()])
+        .try_for_each(|it| registry::device(it).map(drop))?;
     let text = text_file::read("--file", &args.file)?;
     let checkpoint = Checkpoint::open(&args.model)?;
-    let windows = args.windows(&checkpoint, &text)?;
+    let text = args.cut(&checkpoint, &text)?;
     let fitting = (LOGITS_PER_PASS / checkpoint.vocab_size()).clamp(1, EngineOptions::DEFAULT_PREFILL_CHUNK);
     let options = flags.engine_options().max_batch(1).prefill_chunk(args.prefill_chunk.map_or(fitting, Into::into));
-    let report = flags
-        .with_context(|context| args.record.around(context, || args.score(context, &checkpoint, &options, &windows)))?;
+    let report = flags.with_context(|context| {
+        let trusted = args.against.as_deref().map(|device| Context::open(&flags.defaults_for(device))).transpose()?;
+        let report = args.record.around(context, || args.score(context, trusted.as_ref(), &options, &text))?;
+        trusted.iter().try_for_each(Context::close)?;
+        Ok(report)
+    })?;
     out.result(&report, || report.text())?;
     Ok(Exit::Done)
 }
 
 impl PerplexityArgs {
-    fn context(&self, checkpoint: &Checkpoint) -> usize {
-        self.context.map_or(checkpoint.max_positions().clamp(2, DEFAULT_CONTEXT), |tokens| tokens as usize)
-    }
-
     /// Each window starts with a token that is not scored: the tokenizer's BOS, or else the token before the window.
-    fn windows(&self, checkpoint: &Checkpoint, text: &str) -> Result<Vec<Request>, Failure> {
-        let (context, positions) = (self.context(checkpoint), checkpoint.max_positions());
+    fn cut<'a>(&self, checkpoint: &'a Checkpoint, text: &str) -> Result<Text<'a>, Failure> {
+        let positions = checkpoint.max_positions();
+        let context = self.context.map_or(positions.clamp(2, DEFAULT_CONTEXT), |tokens| tokens as usize);
         if context > positions {
             return Err(Failure::input(format!("--context is {context}, past the model's {positions} positions")));
         }
@@ -96,47 +121,51 @@ impl PerplexityArgs {
             return Err(Failure::input(format!("{file}: has nothing to score; it needs at least two tokens")));
         }
         let bos = tokenizer.encode("")?.first().copied().filter(|&first| first == ids[0]);
-        let window =
-            |(before, scored): (usize, &[u32])| Request::new([&[bos.unwrap_or(ids[before])], scored].concat(), 1);
-        Ok((0..).step_by(context - 1).zip(ids[1..].chunks(context - 1)).map(window).collect())
+        let window = |(before, scored): (usize, &[u32])| {
+            let request = Request::new([&[bos.unwrap_or(ids[before])], scored].concat(), 0).with_prompt_scores(0);
+            if self.against.is_some() { request.with_prompt_distributions() } else { request }
+        };
+        let windows = (0..).step_by(context - 1).zip(ids[1..].chunks(context - 1)).map(window).collect();
+        Ok(Text { checkpoint, tokenizer, ids, context, windows })
     }
 
     fn score(
         &self,
         context: &Context,
-        checkpoint: &Checkpoint,
+        trusted: Option<&Context>,
         options: &EngineOptions,
-        windows: &[Request],
+        text: &Text<'_>,
     ) -> Result<Report, Failure> {
-        if context.info().platform == Platform::Mock {
-            let device = context.device_name();
-            return Err(Failure::new(ErrorKind::Unavailable, format!("`{device}` is a mock, which computes nothing")));
-        }
-        let mut engine = Engine::load(context, checkpoint, options, windows)?;
-        let (start, mut scored) = (Instant::now(), Vec::new());
-        for (window, number) in windows.iter().map(Request::prompt).zip(1..) {
-            let logprobs = engine.prompt_logprobs(window)?;
-            scored.extend(window[1..].iter().zip(logprobs).map(|(&id, logprob)| Scored { id, logprob }));
-            if start.elapsed() > QUIET_FOR && number < windows.len() {
-                tracing::info!("window {number} of {} is done", windows.len());
+        let load = |context| Scorer::load(context, text.checkpoint, options, &text.windows);
+        let (mut scorer, mut trusted) = (load(context)?, trusted.map(load).transpose()?);
+        let (tokens, mut logprobs, mut comparisons) = (text.ids.len() - 1, Vec::new(), Vec::new());
+        let mut said = Instant::now();
+        for done in 0..tokens {
+            if is_due(&mut said, Instant::now()) {
+                tracing::info!("{done} of {tokens} tokens are scored");
+            }
+            let score = scorer.next()?;
+            logprobs.extend(self.per_token.then_some(Scored { id: score.id, logprob: score.logprob }));
+            if let Some(trusted) = &mut trusted {
+                let [found, trusted] = [score, trusted.next()?].map(|score| score.logprobs.unwrap_or_default());
+                let comparison = Comparison::of(&found, &trusted);
+                comparisons.push(if comparison.kl.is_finite() { comparison } else { return Err(scorer.not_finite()) });
             }
         }
-        if let Some(at) = scored.iter().position(|token| !token.logprob.is_finite()) {
-            let problem = format!("the logits for token {} are not finite; `diff` names the first wrong op", at + 1);
-            return Err(Failure::new(ErrorKind::Failed, problem));
-        }
-        let mean_nll_nats = -scored.iter().map(|token| f64::from(token.logprob)).sum::<f64>() / scored.len() as f64;
+        let against =
+            |it: Scorer<'_>| Against::new(it.device, it.mean_nll_nats().exp(), &comparisons, &text.ids, text.tokenizer);
         Ok(Report {
-            perplexity: mean_nll_nats.exp(),
-            mean_nll_nats,
-            tokens: scored.len(),
-            windows: windows.len(),
-            context: self.context(checkpoint),
-            seconds: start.elapsed().as_secs_f64(),
-            device: context.device_name(),
+            perplexity: scorer.mean_nll_nats().exp(),
+            mean_nll_nats: scorer.mean_nll_nats(),
+            tokens,
+            windows: text.windows.len(),
+            context: text.context,
+            seconds: scorer.spent.as_secs_f64(),
+            device: scorer.device,
             info: context.info(),
             precision: context.precision(),
-            logprobs: if self.per_token { scored } else { Vec::new() },
+            logprobs,
+            against: trusted.map(against).transpose()?,
             stats: context.stats(),
         })
     }
@@ -148,6 +177,29 @@ impl Report {
         let mut text: String = self.logprobs.iter().map(|it| format!("{:>6}  {:9.5}\n", it.id, it.logprob)).collect();
         let span = if *windows == 1 { "one window".into() } else { format!("{windows} windows of up to {context}") };
         text += &format!("{tokens} tokens scored in {span}, on `{device}` ({precision} class), in {seconds:.2} s\n");
-        text + &format!("perplexity {perplexity:.4} ({mean_nll_nats:.5} nats a token)\n")
+        text += &format!("perplexity {perplexity:.4} ({mean_nll_nats:.5} nats a token)\n");
+        text + &self.against.as_ref().map(ToString::to_string).unwrap_or_default()
+    }
+}
+
+/// Whether a run that last spoke at `said` should now say where it is.
+fn is_due(said: &mut Instant, now: Instant) -> bool {
+    let is_due = now - *said > QUIET_FOR;
+    if is_due {
+        *said = now;
+    }
+    is_due
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn progress_is_a_line_every_ten_seconds_however_short_the_windows() {
+        let start = Instant::now();
+        let mut said = start;
+        let moments = (0..3500).map(|hundredths| start + Duration::from_millis(10 * hundredths));
+        assert_eq!(moments.filter(|&now| is_due(&mut said, now)).count(), 3);
     }
 }
