@@ -1,5 +1,6 @@
 //! The checking commands, through the `opsel` binary.
 
+mod devices;
 mod far;
 mod files;
 mod fusion;
@@ -11,6 +12,7 @@ mod matrix;
 mod mixtures;
 mod model_author;
 mod npu;
+mod perplexity;
 mod processes;
 mod reports;
 mod repository;
