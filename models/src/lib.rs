@@ -46,7 +46,7 @@ pub use layers::{
 pub use loader::Loader;
 pub use op_counts::{OpCount, OpCounts};
 pub use stored::Stored;
-pub use text::{ChatTemplate, Message, TextStream, Tokenizer};
+pub use text::{ChatPrompt, ChatTemplate, Conversation, Ending, Message, TextStream, Tokenizer};
 
 #[doc(hidden)]
 pub mod __private {

@@ -3,17 +3,18 @@
 mod chat;
 mod class;
 mod jinja;
-mod python;
 mod repairs;
 mod scores;
 mod settings;
 mod stream;
 pub(crate) mod turns;
+mod vocabulary;
 pub(crate) mod words;
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::OnceLock;
 
 use opsel_ops::{Error, Result};
 use serde::Deserialize;
@@ -24,7 +25,8 @@ use tokenizers::{
 };
 
 use crate::files::Files;
-pub use chat::{ChatTemplate, Message};
+use chat::Markers;
+pub use chat::{ChatPrompt, ChatTemplate, Conversation, Ending, Message};
 pub(crate) use scores::Scores;
 use settings::Settings;
 pub use stream::TextStream;
@@ -54,6 +56,8 @@ pub struct Tokenizer {
     eos: Option<u32>,
     /// With these, `inner`'s model is only a vocabulary.
     scores: Option<Scores>,
+    /// Found for the first conversation.
+    markers: OnceLock<Result<Markers, String>>,
 }
 
 impl Tokenizer {
@@ -70,7 +74,7 @@ impl Tokenizer {
     pub(crate) fn new(file: String, mut inner: tokenizers::Tokenizer) -> Result<Self> {
         // Training leaves these settings in the file. They would silently cut or pad a prompt.
         inner.with_padding(None).with_truncation(None).map_err(|error| invalid(&file, error))?;
-        Ok(Self { inner, file, eos: None, scores: None })
+        Ok(Self { inner, file, eos: None, scores: None, markers: OnceLock::new() })
     }
 
     /// Makes it join pieces by their scores, as SentencePiece does, and not by its model's merges.
@@ -111,16 +115,6 @@ impl Tokenizer {
             }
         }
         Ok(())
-    }
-
-    /// The ids of a conversation, up to where the assistant answers. It has a BOS only if the template writes one.
-    pub fn encode_chat(&self, template: &ChatTemplate, messages: &[Message]) -> Result<Vec<u32>> {
-        self.encode_rendered(&template.render(messages)?)
-    }
-
-    /// The ids of what [`ChatTemplate::render`] gave: of that text, with no token added.
-    pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
-        self.ids(text, false)
     }
 
     /// The text of `ids`, without special tokens.

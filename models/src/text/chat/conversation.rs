@@ -73,6 +73,11 @@ impl Conversation {
         self.messages.len() + self.tools.as_ref().map_or(0, Vec::len)
     }
 
+    /// Every value that came from outside.
+    pub(super) fn values_mut(&mut self) -> impl Iterator<Item = &mut Value> {
+        self.messages.iter_mut().chain(self.tools.iter_mut().flatten()).chain(self.arguments.values_mut())
+    }
+
     pub(super) fn variables(&self) -> Result<Map<String, Value>> {
         let mut messages = self.messages.clone();
         if self.ending == Ending::Open {

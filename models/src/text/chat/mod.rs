@@ -1,13 +1,16 @@
 //! Chat templates, rendered as `transformers` renders them.
 
 mod conversation;
+mod prompt;
 
 use std::collections::BTreeMap;
 
 use opsel_ops::{Error, Result};
 use serde_json::Value;
 
-pub use self::conversation::{Conversation, Message};
+pub use self::conversation::{Conversation, Ending, Message};
+pub use self::prompt::ChatPrompt;
+pub(super) use self::prompt::Markers;
 use super::jinja::Program;
 use super::settings::Settings;
 use super::{CHAT_TEMPLATE, TOKENIZER_CONFIG};
@@ -61,15 +64,13 @@ impl ChatTemplate {
         self.special_tokens.get(name).map(String::as_str)
     }
 
-    /// The prompt for `messages`, ending where the assistant answers.
+    /// The prompt for `messages`, ending where the assistant answers. It is for reading: only
+    /// [`Tokenizer::encode_chat`](crate::Tokenizer::encode_chat) can tell a special token from a message that spells one.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
         self.render_conversation(&Conversation::of(messages))
     }
 
-    /// The prompt for a conversation, to be read. For its ids use
-    /// [`Tokenizer::encode_conversation`](crate::Tokenizer::encode_conversation), which can tell the template's special
-    /// tokens from a message that spells one.
-    pub fn render_conversation(&self, conversation: &Conversation) -> Result<String> {
+    fn render_conversation(&self, conversation: &Conversation) -> Result<String> {
         let mut variables: serde_json::Map<_, _> =
             self.special_tokens.iter().map(|(name, text)| (name.clone(), text.as_str().into())).collect();
         variables.extend(conversation.variables()?);

@@ -8,7 +8,7 @@ use minijinja::value::{Kwargs, Rest, StringInput, Value, ValueKind, from_args};
 use minijinja::{Environment, Error, State, filters, functions, tests};
 
 use super::meter;
-use crate::text::python::{self, Tuple, invalid};
+use super::python::{self, Tuple, invalid};
 
 /// Filters that take their subject as text.
 const ON_TEXT: [&str; 8] = ["capitalize", "format", "indent", "lower", "replace", "safe", "title", "upper"];

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use minijinja::Error;
 use minijinja::value::{Value, ValueKind};
 
-use crate::text::python::invalid;
+use super::python::invalid;
 
 /// What a template may spend on any input, and for each byte of its input.
 const OWN_WORK: usize = 128 << 20;
@@ -24,7 +24,7 @@ pub(super) fn start(input_bytes: usize) {
 }
 
 /// Charges for `count` things of `bytes` each.
-pub(in crate::text) fn charge(count: usize, bytes: usize) -> Result<(), Error> {
+pub(super) fn charge(count: usize, bytes: usize) -> Result<(), Error> {
     let left = LEFT.get().checked_sub(count.saturating_mul(bytes));
     LEFT.set(left.unwrap_or(0));
     left.map(drop).ok_or_else(|| invalid("it reads or makes more text and items than its limit allows"))

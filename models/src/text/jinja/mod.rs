@@ -5,9 +5,10 @@
 //! the [`meter`] before it runs.
 
 mod builtins;
-pub(super) mod meter;
+mod meter;
 mod operators;
 
+mod python;
 mod rewrite;
 
 use std::sync::OnceLock;
@@ -15,7 +16,7 @@ use std::thread;
 
 use minijinja::{Environment, Error, Value};
 
-use crate::text::python::{self, invalid};
+use self::python::invalid;
 
 /// Real templates take a few hundred instructions a message. This stops one that never ends.
 const FUEL: u64 = 2_000_000;

@@ -4,7 +4,7 @@ use minijinja::value::{Value, ValueKind};
 use minijinja::{Environment, Error};
 
 use super::meter::{self, ITEM};
-use crate::text::python::{self, Tuple, invalid};
+use super::python::{self, Tuple, invalid};
 
 pub(super) fn add_to(jinja: &mut Environment) {
     jinja.add_filter("_read", |value: Value| meter::read(&value).map(|_| value));

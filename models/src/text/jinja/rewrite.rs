@@ -9,7 +9,7 @@ use minijinja::machinery::{Span, Token, WhitespaceConfig, parse, tokenize};
 use minijinja::syntax::SyntaxConfig;
 
 use super::NAME;
-use crate::text::python::invalid;
+use super::python::invalid;
 
 const MAX_BYTES: usize = 1 << 20;
 /// The tokens of one tag, and the `elif`s of a template: the parser recurses for each.

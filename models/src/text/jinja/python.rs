@@ -6,7 +6,7 @@ use std::sync::Arc;
 use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, Value, ValueKind};
 use minijinja::{Error, ErrorKind};
 
-use super::jinja::meter;
+use super::meter;
 
 /// A list that prints in parentheses.
 #[derive(Debug)]
