@@ -74,6 +74,29 @@ TEMPLATES = [
     "{{ [s.strip(), s.lstrip(), s.rstrip(none), s.lstrip('yx'), s.rstrip('yx')] }}{% endfor %}",
     "{{ 'a\n\nb\n' | indent(2, true) }}|{{ 'a\nb' | indent(width=3) }}|{{ 'a\nb\n\n' | indent }}",
     "{{ messages | map(attribute='content') | map('escape') | join }}{{ '</a>' | e }}",
+    "{{ ['a', 1e-5] ~ {'k': none} ~ missing ~ 2 }}{{ [['a'], {'b': 'c'}, 1e16] | join('|') }}",
+    "{{ '%s %d' | format(['a'], 2) }}{{ '{} {x}'.format(['a'], x={'b': 1}) }}{{ ['a'] | upper }}"
+    "{{ ['a'] | replace('a', ['b']) }}{{ 'aaa' | replace('a', 'b', 2) }}{{ 'ab'.count('') }}",
+    "{{ (1, 'a') }}{{ (1,) }}{{ () }}{{ [(1, 2)] | tojson }}{{ (1, 2, 3)[1:] + (4,) * 2 }}"
+    "{% set t = [1], [2] %}{{ t }}{{ [[1], (2)] }}{{ 'ab'.startswith(('x', 'a')) }}",
+    "{{ {'b': 1, 'a': 2}.items() | list }}{{ {'b': 1, 'a': 2} | dictsort }}"
+    "{{ {'a': 1} | items | first }}",
+    "{% for x in [0.5, 1.5, 2.5, -0.5, 3] %}{{ x | round }} {% endfor %}{{ 2.675 | round(2) }} "
+    "{{ 0.125 | round(precision=2) }} {{ 2.1 | round(0, 'ceil') }} "
+    "{{ 2.19 | round(1, method='floor') }}",
+    "{% for v in ['aébcd', [1, 2, 3, 4, 5]] %}"
+    "{{ [v[1:], v[:-1], v[::-1], v[3:0:-2], v[-9:9:2], v[4:1], v[-2::-1], v[-1]] }}{% endfor %}",
+    "{{ [1 + 2 * 3, (1 + 2) * 3, 1 + 0.5, true + 1, 7 // 2, 7 % 4, 2 ** 3, 1 - (2 - 3), -(1 + 1),"
+    " 'ab' * 2, 2 * [1], 'a' * -1, 1 < 2 < 2, not (1 or 0), 0 or 1 and 2, (0 or 1) and 0,"
+    " 'a' not in 'b', 1 if 0 else 2 if 0 else 3, 4 is divisibleby 2, 3 is not in [1]] }}",
+    "{% macro f(a, b='\"}}') %}{{ a }}{{ b }}{{ caller(1) if caller }}{% endmacro %}{{ f(*[1]) }}"
+    "{% call(x) f(b=2, a=3) %}<{{ x }}>{% endcall %}{% set s | upper %}a{% endset %}{{ s }}"
+    "{% filter replace('a', 'b') | upper %}a{% endfilter %}{% with a = 1, b = 2 %}{{ a + b }}"
+    "{% endwith %}{% raw %}{{ a }}{% endraw %}",
+    "{% for a, (b, c) in [(1, (2, 3)), (4, (5, 6))] if a > 1 %}{{ b }}{{ loop.last }}{% endfor %}"
+    "{% for x in [] %}{% else %}e{% endfor %}{% for x in [[[]], []] recursive %}({{ loop(x) }})"
+    "{% endfor %}{% for x in [1, 1, 2] %}{% if not loop.changed(x) %}{% continue %}"
+    "{% elif x == 1 %}a{% else %}b{% endif %}{% endfor %}",
 ]
 
 
