@@ -21,6 +21,8 @@ mod perplexity;
 mod profile;
 mod record;
 mod run;
+#[cfg(feature = "serve")]
+mod serve;
 mod summary;
 mod table;
 mod text_file;
@@ -51,6 +53,9 @@ struct Cli {
 enum Command {
     /// Generate from one or more prompts
     Run(run::RunArgs),
+    /// Serve a model to OpenAI's clients
+    #[cfg(feature = "serve")]
+    Serve(serve::ServeArgs),
     /// Measure how well a model predicts a text
     Perplexity(perplexity::PerplexityArgs),
     /// Time prefill and decoding
@@ -140,6 +145,8 @@ fn dispatch(cli: &Cli, out: &mut Output) -> Result<Exit, Failure> {
     absent::refuse(cli.flags.device_name())?;
     match &cli.command {
         Command::Run(args) => run::run(args, &cli.flags, out),
+        #[cfg(feature = "serve")]
+        Command::Serve(args) => serve::run(args, &cli.flags, out),
         Command::Perplexity(args) => perplexity::run(args, &cli.flags, out),
         Command::Bench(args) => bench::run(args, &cli.flags, out),
         Command::Profile(args) => profile::run(args, &cli.flags, out),

@@ -1,0 +1,139 @@
+//! The tools of a request, and the calls to them that a model writes.
+
+use serde_json::{Map, Value, json};
+
+use super::Fields;
+use crate::error::ApiResult;
+use crate::model::Model;
+use crate::schema::Schema;
+
+pub(super) struct Tools {
+    /// As the client gave them.
+    pub listed: Vec<Value>,
+    pub choice: ToolChoice,
+    pub parallel: bool,
+}
+
+#[derive(PartialEq)]
+pub(super) enum ToolChoice {
+    None,
+    Auto,
+    /// The answer is one call, to one of the tools at these places in the list.
+    Forced(Vec<usize>),
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Call {
+    pub name: String,
+    pub arguments: Map<String, Value>,
+}
+
+impl Tools {
+    pub(super) fn take(fields: &mut Fields, model: &Model) -> ApiResult<Self> {
+        let listed: Vec<Value> = fields.take("tools")?.unwrap_or_default();
+        if let Some(index) =
+            listed.iter().position(|tool| tool["type"] != "function" || !tool["function"]["name"].is_string())
+        {
+            return Err(
+                fields.error(&format!("tools[{index}]"), "must have the type `function`, and a function with a name")
+            );
+        }
+        let choice = match fields.value("tool_choice").unwrap_or("auto".into()) {
+            choice if choice == "none" || choice == "auto" && listed.is_empty() => ToolChoice::None,
+            choice if choice == "auto" => ToolChoice::Auto,
+            choice => {
+                let is_meant =
+                    |tool: &Value| choice == "required" || tool["function"]["name"] == choice["function"]["name"];
+                let meant = Vec::from_iter((0..listed.len()).filter(|&index| is_meant(&listed[index])));
+                if meant.is_empty() {
+                    return Err(
+                        fields.error("tool_choice", "must be none, auto, required, or a function that is in `tools`")
+                    );
+                }
+                ToolChoice::Forced(meant)
+            }
+        };
+        if choice != ToolChoice::None && !model.template()?.source().contains("tools") {
+            return Err(fields.error("tools", "this model's chat template takes no tools"));
+        }
+        if let Some(index) =
+            listed.iter().position(|tool| choice == ToolChoice::Auto && tool["function"]["strict"] == true)
+        {
+            let problem = "is supported only when `tool_choice` is required or names a function";
+            return Err(fields.error(&format!("tools[{index}].function.strict"), problem));
+        }
+        Ok(Self { listed, choice, parallel: fields.take("parallel_tool_calls")?.unwrap_or(true) })
+    }
+
+    /// What a forced call must match.
+    pub(super) fn schema(&self) -> Option<Schema> {
+        let ToolChoice::Forced(meant) = &self.choice else { return None };
+        let call = |(place, &index): (usize, &usize)| {
+            let function = &self.listed[index]["function"];
+            let none = || json!({"additionalProperties": false});
+            let mut arguments =
+                Some(&function["parameters"]).filter(|it| it.is_object()).map_or_else(none, Value::clone);
+            arguments["type"] = "object".into();
+            rebase(&mut arguments, &format!("#/anyOf/{place}/properties/arguments"));
+            json!({
+                "type": "object", "properties": {"name": {"const": function["name"]}, "arguments": arguments},
+                "required": ["name", "arguments"], "additionalProperties": false,
+            })
+        };
+        Some(Schema { field: "tools", value: json!({"anyOf": Vec::from_iter(meant.iter().enumerate().map(call))}) })
+    }
+
+    /// The calls between `<tool_call>` and its end: a JSON object, a list of them, or Qwen3.5's tags.
+    pub(super) fn parse(&self, text: &str) -> Option<Vec<Call>> {
+        let call = |value: &Value| {
+            let arguments = match &value["arguments"] {
+                Value::Null => Map::new(),
+                Value::String(text) => serde_json::from_str(text).ok()?,
+                other => other.as_object()?.clone(),
+            };
+            Some(Call { name: value["name"].as_str()?.to_owned(), arguments })
+        };
+        match serde_json::from_str(text) {
+            Ok(Value::Array(calls)) => calls.iter().map(call).collect(),
+            Ok(one) => Some(vec![call(&one)?]),
+            Err(_) => Some(vec![self.parse_tags(text)?]),
+        }
+    }
+
+    /// `<function=NAME><parameter=KEY>VALUE</parameter></function>`, where only the tool's schema tells a text from JSON.
+    fn parse_tags(&self, text: &str) -> Option<Call> {
+        let (name, mut rest) = text.trim().strip_prefix("<function=")?.strip_suffix("</function>")?.split_once('>')?;
+        let function = self.listed.iter().map(|tool| &tool["function"]).find(|function| function["name"] == name);
+        let mut arguments = Map::new();
+        while !rest.trim().is_empty() {
+            let (key, after) = rest.trim_start().strip_prefix("<parameter=")?.split_once('>')?;
+            let (value, after) = after.split_once("</parameter>")?;
+            let value = value.strip_prefix('\n').unwrap_or(value);
+            let value = value.strip_suffix('\n').unwrap_or(value);
+            let is_text =
+                function.is_some_and(|function| function["parameters"]["properties"][key]["type"] == "string");
+            let parsed = match value {
+                _ if is_text => None,
+                "True" | "False" => Some((value == "True").into()),
+                _ => serde_json::from_str(value).ok(),
+            };
+            arguments.insert(key.to_owned(), parsed.unwrap_or_else(|| value.into()));
+            rest = after;
+        }
+        Some(Call { name: name.to_owned(), arguments })
+    }
+}
+
+/// Points the references of a schema at `root`, where it now lies inside another.
+fn rebase(schema: &mut Value, root: &str) {
+    if let Some(Value::String(target)) = schema.get_mut("$ref")
+        && (target == "#" || target.starts_with("#/"))
+    {
+        target.replace_range(..1, root);
+    }
+    match schema {
+        Value::Array(items) => items.iter_mut().for_each(|item| rebase(item, root)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| rebase(field, root)),
+        _ => {}
+    }
+}

@@ -1,0 +1,30 @@
+//! What one client may ask for. `docs/serving.md` states each.
+
+use std::time::Duration;
+
+pub(crate) const BODY_BYTES: usize = 4 << 20;
+/// Parsed JSON takes many times its size, so only a few bodies larger than this are read at once.
+pub(crate) const SMALL_BODY_BYTES: usize = 64 << 10;
+pub(crate) const LARGE_BODIES: usize = 8;
+pub(crate) const HEAD_BYTES: usize = 64 << 10;
+pub(crate) const CONNECTIONS: usize = 4096;
+/// For a request's head to arrive, for its body, and for a client to take any byte of its answer.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Prompts times `n`.
+pub(crate) const CHOICES: usize = 128;
+pub(crate) const TOP_LOGPROBS: usize = 20;
+/// The log-probs that a request's echoed prompts may have in all.
+pub(crate) const PROMPT_LOGPROBS: usize = 1 << 20;
+pub(crate) const STOP_STRINGS: usize = 64;
+/// Of one stop string, or a salt.
+pub(crate) const WORD_BYTES: usize = 1 << 10;
+/// Stop tokens, and biased ones.
+pub(crate) const LISTED_TOKENS: usize = 1 << 10;
+pub(crate) const SCHEMA_BYTES: usize = 256 << 10;
+pub(crate) const SCHEMA_PARTS: usize = 3000;
+pub(crate) const EXPANDED_SCHEMA_BYTES: usize = 256 << 20;
+/// A schema that expands to more may take seconds to compile, so only one such is compiled at a time.
+pub(crate) const SMALL_SCHEMA_BYTES: usize = 512 << 10;
+/// Encoding takes some 200 bytes of memory for each byte, and `/tokenize` is not held to the model's positions.
+pub(crate) const TOKENIZE_BYTES: usize = 1 << 20;
