@@ -176,6 +176,44 @@ fn a_row_of_a_product_is_the_same_bits_in_any_batch() {
     }
 }
 
+/// A tier may unpack a weight for many rows, and does so from the checkpoint in a first call and from panels in a second.
+#[test]
+fn a_row_of_a_quantised_product_is_the_same_bits_alone_and_among_many() {
+    let affine = [(4, 32, DType::F32), (4, 64, DType::BF16), (8, 128, DType::F16)]
+        .map(|(bits, group, dtype)| affine(Shape::new(70, 3 * 128), bits, group, dtype, words(4)));
+    // Eleven runs leave a short last group in the types that pair them.
+    let cols = |kind: GgmlType| if kind.block_len() == 32 { 11 * 32 } else { 512 };
+    let hosts: Vec<_> =
+        GgmlType::ALL.iter().map(|&kind| ggml(Shape::new(70, cols(kind)), kind)).chain(affine).collect();
+    for (context, host) in each_tier(3).iter().flat_map(|context| hosts.iter().map(move |host| (context, host))) {
+        let (weight, cols) = (context.weight(host.clone(), WeightRole::Matmul).unwrap(), host.shape().cols());
+        let x = noise(1, 41 * cols);
+        let whole = product(context, &x, &weight);
+        for rows in [41, 33, 7, 2, 1] {
+            assert!(product(context, &x[(41 - rows) * cols..], &weight) == whole[(41 - rows) * 70..], "{host:?}");
+        }
+    }
+}
+
+#[test]
+fn fp8_with_a_scale_for_each_tile_is_of_the_full_class_and_keeps_a_nan_weight_to_its_output() {
+    let (shape, x) = (Shape::new(37, 160), noise(1, 9 * 160));
+    let mut codes: Vec<_> =
+        words(4).map(|word| (word >> 24) as u8).filter(|code| code & 127 != 127).take(37 * 160).collect();
+    codes[20 * 160 + 131] = 0xff;
+    let weight = GgmlWeight::fp8(shape, Bytes::new(codes), Bytes::new(noise(2, 3 * 2)), Shape::new(16, 128)).unwrap();
+    let host = HostWeight::Ggml(weight);
+    let on = |context: &Context| product(context, &x, &context.weight(host.clone(), WeightRole::Matmul).unwrap());
+    let expected = on(&Context::open(&ContextOptions::new("reference")).unwrap());
+    for found in each_tier(2).iter().map(on) {
+        for (at, (found, expected)) in found.iter().zip(&expected).enumerate() {
+            assert!(if at % 37 == 20 { found.is_nan() } else { (found - expected).abs() < 2e-3 }, "{found} at {at}");
+        }
+    }
+    let cpu = crate::Cpu::open(&DeviceOptions::default()).unwrap();
+    assert_eq!(cpu.weight_precision(&host, WeightRole::Matmul), Precision::Full);
+}
+
 #[test]
 fn a_nan_survives_the_rounding_of_activations_and_stays_in_its_row() {
     let mut x = noise(1, 3 * 64);

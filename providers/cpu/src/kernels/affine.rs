@@ -3,25 +3,12 @@
 //! With `w = code * scale + bias`, a group adds `scale * Σ code · x + bias * Σ x`. The first sum is taken in integers.
 //! The second is over the rounded activations too, so that the rounding errors meet `w` and not its two larger terms.
 
-use bytemuck::{Pod, Zeroable};
-
 use super::matmul::Microkernel;
+use super::rounded::{RUN, Rounded};
 use super::tiling::Stream;
+use super::unpacked::{Quantised, Runs};
 use crate::panels::Float;
-use crate::simd::{Halves, LANES, Lanes, Simd, Tile};
-
-/// Activations that share a step size. With 64, one outlier would coarsen too many of its neighbours.
-const RUN: usize = 32;
-
-/// A run of activations, each `step` times a signed byte.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Rounded {
-    words: [u32; RUN / 4],
-    step: f32,
-    /// The sum of the rounded activations from the start of the weights' group to the end of this run.
-    total: f32,
-}
+use crate::simd::{Halves, LANES, Line, Simd, Tile};
 
 #[derive(Clone, Copy)]
 pub(super) struct Affine<const BITS: usize> {
@@ -31,9 +18,25 @@ pub(super) struct Affine<const BITS: usize> {
 
 impl<const BITS: usize> Affine<BITS> {
     /// Lines of codes for a run.
-    const RUN_LINES: usize = RUN * BITS / 32;
+    const CODE_LINES: usize = RUN * BITS / 32;
 
-    /// The scales (`which` = 0) or the biases (1) of the group that starts at line `at`.
+    /// The scales (`which` = 0) or the stored biases (1) of the group that starts at `header`.
+    ///
+    /// # Safety
+    /// `header` must be at least a header long.
+    #[inline(always)]
+    unsafe fn stored<S: Simd>(self, s: S, header: &[Line], which: usize) -> S::F {
+        // SAFETY: the caller's promise.
+        let line = unsafe { header.get_unchecked(which * (self.scales.pair_lines() - 1)) };
+        let halves = &bytemuck::must_cast_ref::<_, [Halves; 2]>(line)[which];
+        match self.scales {
+            Float::F32 => s.load_words(line),
+            Float::F16 => s.load_f16(halves),
+            Float::Bf16 => s.load_bf16(halves),
+        }
+    }
+
+    /// [`Self::stored`] for the group that starts at line `at` of each panel.
     ///
     /// # Safety
     /// A group must start there.
@@ -47,18 +50,47 @@ impl<const BITS: usize> Affine<BITS> {
     ) -> [S::F; COLS] {
         let mut vectors = [s.splat(0.0); COLS];
         for (vector, panel) in vectors.iter_mut().zip(panels) {
-            let at = at + which * (self.scales.pair_lines() - 1);
+            panel.prefetch(at + which * (self.scales.pair_lines() - 1));
             // SAFETY: the header is part of the group.
-            let line = unsafe { panel.lines.get_unchecked(at) };
-            panel.prefetch(at);
-            let halves = &bytemuck::must_cast_ref::<_, [Halves; 2]>(line)[which];
-            *vector = match self.scales {
-                Float::F32 => s.load(bytemuck::must_cast_ref(line)),
-                Float::F16 => s.load_f16(halves),
-                Float::Bf16 => s.load_bf16(halves),
-            };
+            *vector = unsafe { self.stored(s, panel.lines.get_unchecked(at..), which) };
         }
         vectors
+    }
+
+    /// The bias that goes with the tier's form of the codes.
+    #[inline(always)]
+    fn bias<S: Simd>(s: S, scale: S::F, stored: S::F) -> S::F {
+        if BITS == 8 && S::BYTE_OFFSET != 0.0 { s.mul_add(scale, s.splat(S::BYTE_OFFSET), stored) } else { stored }
+    }
+}
+
+impl<S: Simd, const BITS: usize> Quantised<S> for Affine<BITS> {
+    const IS_WIDE: bool = BITS == 8;
+    const HAS_START: bool = false;
+    const PARTS: usize = 1;
+    const HAS_BIAS: bool = true;
+
+    #[inline(always)]
+    fn runs_per_bias(self) -> usize {
+        self.group_size / RUN
+    }
+
+    #[inline(always)]
+    fn unpack(self, s: S, panel: &[Line], mut out: Runs<'_>) {
+        for group in panel.chunks_exact(self.scales.pair_lines() + self.group_size / RUN * Self::CODE_LINES) {
+            let (header, runs) = group.split_at(self.scales.pair_lines());
+            // SAFETY: that is a whole header.
+            let (scale, bias) = unsafe { (self.stored(s, header, 0), self.stored(s, header, 1)) };
+            for (lines, out) in runs.chunks_exact(Self::CODE_LINES).zip(&mut out) {
+                for word in 0..RUN / 4 {
+                    let codes =
+                        if BITS == 4 { s.nibbles(&lines[word / 2], word % 2 == 1) } else { s.bytes(&lines[word]) };
+                    s.store_bytes(codes, &mut out[word]);
+                }
+                s.store(scale, bytemuck::must_cast_mut(&mut out[RUN / 4]));
+                s.store(Self::bias(s, scale, bias), bytemuck::must_cast_mut(&mut out[RUN / 4 + 1]));
+            }
+        }
     }
 }
 
@@ -79,10 +111,10 @@ impl<S: Simd, const BITS: usize> Microkernel<S> for Affine<BITS> {
             let mut total = 0.0;
             for values in group.as_chunks::<LANES>().0.as_chunks().0 {
                 let out = &mut out[at];
-                let (step, [low, high]) = round_run(s, values, &mut out.words);
-                out.step = step;
+                let [low, high] = out.round(s, values);
+                // It runs from the start of the weights' group, and carries a NaN to the result.
                 total += out.step * s.reduce_sum(s.add(low, high));
-                out.total = total;
+                out.set_total(0, total);
                 at += stride;
             }
         }
@@ -97,7 +129,7 @@ impl<S: Simd, const BITS: usize> Microkernel<S> for Affine<BITS> {
     ) -> [[S::F; COLS]; ROWS] {
         let (runs, header_lines) = (self.group_size / RUN, self.scales.pair_lines());
         for panel in panels {
-            assert_eq!(panel.lines.len() * runs, x.len() * (header_lines + runs * Self::RUN_LINES));
+            assert_eq!(panel.lines.len() * runs, x.len() * (header_lines + runs * Self::CODE_LINES));
         }
         let mut sums = [[s.splat(0.0); COLS]; ROWS];
         let mut at = 0;
@@ -126,13 +158,11 @@ impl<S: Simd, const BITS: usize> Microkernel<S> for Affine<BITS> {
             }
             // SAFETY: as above.
             let mut biases = unsafe { self.header(s, &panels, header, 1) };
-            if BITS == 8 && S::BYTE_OFFSET != 0.0 {
-                for col in 0..COLS {
-                    biases[col] = s.mul_add(scales[col], s.splat(S::BYTE_OFFSET), biases[col]);
-                }
+            for col in 0..COLS {
+                biases[col] = Self::bias(s, scales[col], biases[col]);
             }
             for row in 0..ROWS {
-                let total = s.splat(group[runs - 1][row].total);
+                let total = s.splat(group[runs - 1][row].total(0));
                 for col in 0..COLS {
                     sums[row][col] = s.mul_add(total, biases[col], sums[row][col]);
                 }
@@ -140,20 +170,6 @@ impl<S: Simd, const BITS: usize> Microkernel<S> for Affine<BITS> {
         }
         sums
     }
-}
-
-/// Writes a run of activations as bytes. Returns what a byte of 1 is worth, and the bytes as floats.
-#[inline(always)]
-pub(super) fn round_run<S: Simd>(s: S, [low, high]: &[Lanes; 2], words: &mut [u32; RUN / 4]) -> (f32, [S::F; 2]) {
-    let (low, high, zero) = (s.load(low), s.load(high), s.splat(0.0));
-    let largest = s.reduce_max(s.max(s.max(low, high), s.sub(zero, s.min(low, high))));
-    // A run too small to invert counts as zeros. A NaN or an infinity reaches the result through the floats.
-    let inverse = s.splat(if largest > 1e-30 { 127.0 / largest } else { 0.0 });
-    let (low, high) = (s.round(s.mul(low, inverse)), s.round(s.mul(high, inverse)));
-    let [low_bytes, high_bytes] = bytemuck::must_cast_mut::<_, [[i8; LANES]; 2]>(words);
-    s.store_i8(low, low_bytes);
-    s.store_i8(high, high_bytes);
-    (largest * (1.0 / 127.0), [low, high])
 }
 
 /// Adds the products of four inputs, whose codes are in line `at` of each panel.

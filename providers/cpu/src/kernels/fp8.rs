@@ -1,4 +1,4 @@
-//! f32 activations against FP8 weights, widened and scaled in registers, so that nothing is rounded.
+//! f32 activations against FP8 weights, widened in registers. A group's sum is then multiplied by its scale.
 
 use super::dense::accumulate;
 use super::matmul::{Microkernel, prefetch_after};
@@ -13,7 +13,8 @@ pub(super) struct Fp8 {
 impl<S: Simd> Microkernel<S> for Fp8 {
     type Packed = Lanes;
     const RUN: usize = LANES;
-    const ROWS: usize = S::FLOAT_ROWS;
+    /// The tallest tiles of floats leave no registers for the widening.
+    const ROWS: usize = S::INT_ROWS;
 
     #[inline(always)]
     fn shape(rows: usize, tile: impl Tile) {
@@ -41,11 +42,7 @@ impl<S: Simd> Microkernel<S> for Fp8 {
         let (mut sums, mut weights) = ([[s.splat(0.0); COLS]; ROWS], [s.splat(0.0); COLS]);
         let mut at = 0;
         for group in x.chunks(runs) {
-            let mut scales = weights;
-            for col in 0..COLS {
-                scales[col] = s.load_words(&panels[col].lines[at]);
-                panels[col].prefetch(at);
-            }
+            let (header, mut unscaled) = (at, [[s.splat(0.0); COLS]; ROWS]);
             at += 1;
             for x in group {
                 prefetch_after(x);
@@ -58,11 +55,18 @@ impl<S: Simd> Microkernel<S> for Fp8 {
                             // SAFETY: by the assertion, each panel has the lines for all of its inputs.
                             let codes = unsafe { panels[col].lines.get_unchecked(at) };
                             let codes = &bytemuck::must_cast_ref::<_, [[u8; LANES]; 4]>(codes)[input];
-                            weights[col] = s.mul(s.load_f8(codes), scales[col]);
+                            weights[col] = s.load_f8(codes);
                         }
-                        accumulate(s, &mut sums, x, 4 * line + input, weights);
+                        accumulate(s, &mut unscaled, x, 4 * line + input, weights);
                     }
                     at += 1;
+                }
+            }
+            for col in 0..COLS {
+                panels[col].prefetch(header);
+                let scale = s.load_words(&panels[col].lines[header]);
+                for row in 0..ROWS {
+                    sums[row][col] = s.mul_add(unscaled[row][col], scale, sums[row][col]);
                 }
             }
         }

@@ -6,23 +6,14 @@
 
 use std::marker::PhantomData;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 
 use super::matmul::Microkernel;
+use super::rounded::Rounded;
 use super::tiling::Stream;
+use super::unpacked::{Quantised, Runs};
 use crate::ggml_panels::{Factors, Field, Header, Kind, Planes, RUN};
 use crate::simd::{Halves, LANES, Lanes, Line, Simd, Tile};
-
-/// A run of activations, each `step` times a signed byte.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Rounded {
-    words: [u32; RUN / 4],
-    /// NaN if an activation is not finite.
-    step: f32,
-    /// Each part's [`Simd::dot_from`] if the codes have a centre, and then the bits of its sum if they have an offset.
-    extras: [u32; 2],
-}
 
 #[derive(Clone, Copy)]
 pub(super) struct Ggml<K>(pub(super) PhantomData<K>);
@@ -30,14 +21,11 @@ pub(super) struct Ggml<K>(pub(super) PhantomData<K>);
 impl<K: Kind> Ggml<K> {
     /// Whether the kernel multiplies by whole bytes.
     const IS_WIDE: bool = K::LAYOUT.centre == 128;
-    const IS_CENTRED: bool = K::LAYOUT.centre != 0;
-    /// Where the sums are in [`Rounded::extras`].
-    const TOTALS: usize = Self::IS_CENTRED as usize * K::LAYOUT.parts;
 
     /// What the tier's bytes exceed their values by.
     #[inline(always)]
-    fn excess<S: Simd>() -> f32 {
-        f32::from(K::LAYOUT.centre) - if Self::IS_WIDE { S::BYTE_OFFSET } else { 0.0 }
+    const fn excess<S: Simd>() -> f32 {
+        K::LAYOUT.centre as f32 - if Self::IS_WIDE { S::BYTE_OFFSET } else { 0.0 }
     }
 
     /// The start of an integer sum over the activations `bytes`, each lane of which may be the sum of two.
@@ -74,7 +62,30 @@ impl<K: Kind> Ggml<K> {
             }
         };
         // A type with an offset has no centre of its own, so the one that was taken off comes back.
-        (scale, if Self::IS_CENTRED { s.mul_add(scale, s.splat(Self::excess::<S>()), bias) } else { bias })
+        (scale, if K::LAYOUT.centre != 0 { s.mul_add(scale, s.splat(Self::excess::<S>()), bias) } else { bias })
+    }
+
+    /// The codes of four inputs, from the lines of their run.
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, lines: &[Line], word: usize) -> S::Bytes {
+        match const { (K::LAYOUT.codes.bits, K::LAYOUT.levels) } {
+            (8, _) => s.bytes(&lines[word]),
+            (_, None) => bytes(s, K::LAYOUT.codes, lines, word),
+            (_, Some(levels)) => {
+                let table = levels.map(|level| level.wrapping_add_unsigned(Self::excess::<S>() as u8));
+                s.look_up(bytes(s, K::LAYOUT.codes, lines, word), &table)
+            }
+        }
+    }
+
+    /// Unpacks the factors of a header that has any.
+    #[inline(always)]
+    fn read_factors<S: Simd>(s: S, header: &[Line], factors: &mut Factors) {
+        if let Header::Factors { planes, .. } = K::LAYOUT.header {
+            for (index, out) in factors.iter_mut().enumerate().take(planes.lines) {
+                s.store_bytes(bytes(s, planes, &header[1..], index), out);
+            }
+        }
     }
 
     /// Adds the products of the four inputs of `word`, for the run whose lines start at `at`.
@@ -96,13 +107,7 @@ impl<K: Kind> Ggml<K> {
             if word < lines.len() {
                 panels[col].prefetch(at + word);
             }
-            let mut codes = match const { K::LAYOUT.codes.bits } {
-                8 => s.bytes(&lines[word]),
-                _ => unpack(s, K::LAYOUT.codes, lines, word),
-            };
-            if let Some(levels) = const { K::LAYOUT.levels } {
-                codes = s.look_up(codes, &levels.map(|level| level.wrapping_add_unsigned(Self::excess::<S>() as u8)));
-            }
+            let codes = Self::codes(s, lines, word);
             for row in 0..ROWS {
                 dots[row][col] = s.dot(dots[row][col], codes, x[row].words[word], Self::IS_WIDE);
             }
@@ -112,13 +117,46 @@ impl<K: Kind> Ggml<K> {
 
 /// Line `index` of those that `stored` holds as `planes`.
 #[inline(always)]
-fn unpack<S: Simd>(s: S, planes: Planes, stored: &[Line], index: usize) -> S::Bytes {
+fn bytes<S: Simd>(s: S, planes: Planes, stored: &[Line], index: usize) -> S::Bytes {
     let Field { line, shift, mask } = planes.field(index, false);
     let low =
         if planes.low_bits() == 4 { s.nibbles(&stored[line], shift > 0) } else { s.bits(&stored[line], shift, mask) };
     match planes.field(index, true) {
         Field { mask: 0, .. } => low,
         Field { line, shift, mask } => s.join(low, s.bits(&stored[line], shift, mask), planes.low_bits()),
+    }
+}
+
+impl<S: Simd, K: Kind> Quantised<S> for Ggml<K> {
+    const IS_WIDE: bool = Self::IS_WIDE;
+    const HAS_START: bool = Self::excess::<S>() != 0.0;
+    const PARTS: usize = K::LAYOUT.parts;
+    const HAS_BIAS: bool = K::LAYOUT.has_offset;
+
+    #[inline(always)]
+    fn runs_per_bias(self) -> usize {
+        1
+    }
+
+    #[inline(always)]
+    fn unpack(self, s: S, panel: &[Line], mut out: Runs<'_>) {
+        let (layout, mut factors) = (K::LAYOUT, Factors::zeroed());
+        for group in panel.chunks(layout.panel_lines(layout.runs())) {
+            let (header, runs) = group.split_at(layout.header_lines());
+            Self::read_factors(s, header, &mut factors);
+            for (run, (lines, out)) in runs.chunks_exact(layout.codes.stored_lines()).zip(&mut out).enumerate() {
+                for word in 0..RUN / 4 {
+                    s.store_bytes(Self::codes(s, lines, word), &mut out[word]);
+                }
+                for part in 0..layout.parts {
+                    let (scale, bias) = Self::scale_and_bias(s, &header[0], &factors, run, part);
+                    s.store(scale, bytemuck::must_cast_mut(&mut out[RUN / 4 + part]));
+                    if layout.has_offset {
+                        s.store(bias, bytemuck::must_cast_mut(&mut out[RUN / 4 + layout.parts + part]));
+                    }
+                }
+            }
+        }
     }
 }
 
@@ -136,18 +174,19 @@ impl<S: Simd, K: Kind> Microkernel<S> for Ggml<K> {
     fn pack(self, s: S, row: &[f32], out: &mut [Rounded], stride: usize) {
         for (run, values) in row.as_chunks::<LANES>().0.as_chunks().0.iter().enumerate() {
             let out = &mut out[run * stride];
-            let (step, halves) = super::affine::round_run(s, values, &mut out.words);
+            let halves = out.round(s, values);
+            let step = out.step;
             let whole = s.add(halves[0], halves[1]);
-            // An exponent is that of twice the scale.
+            // An exponent is that of twice the scale. The sum carries a NaN to the result.
             let worth = if K::LAYOUT.header == Header::Exponents { 0.5 } else { 1.0 };
             out.step = worth * step + 0.0 * s.reduce_sum(whole);
             for (part, half) in halves.into_iter().enumerate().take(K::LAYOUT.parts) {
                 let bytes = if K::LAYOUT.parts == 1 { whole } else { half };
-                if Self::IS_CENTRED {
-                    out.extras[part] = Self::start(s, bytes);
+                if <Self as Quantised<S>>::HAS_START {
+                    out.set_start(part, Self::start(s, bytes));
                 }
                 if K::LAYOUT.has_offset {
-                    out.extras[Self::TOTALS + part] = (step * s.reduce_sum(bytes)).to_bits();
+                    out.set_total(part, step * s.reduce_sum(bytes));
                 }
             }
         }
@@ -175,11 +214,7 @@ impl<S: Simd, K: Kind> Microkernel<S> for Ggml<K> {
                 for line in 0..lines.len() {
                     panels[col].prefetch(at + line);
                 }
-                if let Header::Factors { planes, .. } = layout.header {
-                    for (index, out) in factors[col].iter_mut().enumerate().take(planes.lines) {
-                        s.store_bytes(unpack(s, planes, &lines[1..], index), out);
-                    }
-                }
+                Self::read_factors(s, lines, &mut factors[col]);
             }
             at += layout.header_lines();
             for (run, x) in group.iter().enumerate() {
@@ -187,9 +222,9 @@ impl<S: Simd, K: Kind> Microkernel<S> for Ggml<K> {
                 macro_rules! add_part {
                     ($part:literal: $($word:literal)*) => {{
                         let mut dots = [[s.dot_from(0); COLS]; ROWS];
-                        if Self::excess::<S>() != 0.0 {
+                        if <Self as Quantised<S>>::HAS_START {
                             for row in 0..ROWS {
-                                dots[row] = [s.dot_from(x[row].extras[$part]); COLS];
+                                dots[row] = [s.dot_from(x[row].start($part)); COLS];
                             }
                         }
                         // SAFETY: by the assertion, the panels have the lines of each run.
@@ -198,11 +233,10 @@ impl<S: Simd, K: Kind> Microkernel<S> for Ggml<K> {
                             let (scale, bias) = Self::scale_and_bias(s, headers[col], &factors[col], run, $part);
                             for row in 0..ROWS {
                                 let (sum, dot) = (&mut sums[row][col], s.dot_to_f32(dots[row][col], Self::IS_WIDE));
-                                if layout.has_offset {
-                                    let total = f32::from_bits(x[row].extras[(Self::TOTALS + $part) % 2]);
-                                    *sum = s.mul_add(s.splat(total), bias, *sum);
-                                }
                                 *sum = s.mul_add(dot, s.mul(s.splat(x[row].step), scale), *sum);
+                                if layout.has_offset {
+                                    *sum = s.mul_add(s.splat(x[row].total($part)), bias, *sum);
+                                }
                             }
                         }
                     }};

@@ -13,6 +13,7 @@ use super::fp8::Fp8;
 use super::ggml::Ggml;
 use super::rowwise;
 use super::tiling::{self, Kernel, Operand, Product, Stream};
+use super::unpacked::{Quantised, UNPACKING_ROWS, Unpacked};
 use crate::ggml_panels::{ForKind, Kind, for_kind};
 use crate::matrix::{Matrix, View};
 use crate::panels::{Float, Format};
@@ -40,6 +41,8 @@ pub(super) trait Microkernel<S: Simd>: Copy + Sync {
     const RUN: usize;
     /// The most rows in a tile.
     const ROWS: usize;
+    /// The lines for each [`Microkernel::RUN`] inputs, if it reads panels only as [`Microkernel::expand`] leaves them.
+    const UNPACKED_LINES: Option<usize> = None;
 
     /// Runs `tile` at the shape for `rows` rows.
     fn shape(rows: usize, tile: impl Tile);
@@ -52,6 +55,11 @@ pub(super) trait Microkernel<S: Simd>: Copy + Sync {
 
     /// Packs `row` into every `stride`th item of `out`.
     fn pack(self, s: S, row: &[f32], out: &mut [Self::Packed], stride: usize);
+
+    /// Writes a stored panel in the form that it reads, where that is another.
+    fn expand(self, s: S, panel: &[Line], spilled: &[Line], out: &mut [Line]) {
+        compact::expand(s.floats(), panel, spilled, out);
+    }
 
     /// The product of each row with each panel.
     fn multiply<const ROWS: usize, const COLS: usize>(
@@ -113,21 +121,28 @@ fn operand<'a, S: Simd>(s: S, cpu: &Cpu, x: &[f32], weight: &'a Matrix, out: &'a
                 None => for_bf16(floats, Dense(Bf16), spilled),
             }
         }
-        Format::Affine { bits: 4, group_size, scales } => boxed(s, Affine::<4> { group_size, scales }),
-        Format::Affine { group_size, scales, .. } => boxed(s, Affine::<8> { group_size, scales }),
-        Format::Ggml(kind) => for_kind(kind, GgmlKernel(s)),
+        Format::Affine { bits: 4, group_size, scales } => quantised(s, rows, Affine::<4> { group_size, scales }),
+        Format::Affine { group_size, scales, .. } => quantised(s, rows, Affine::<8> { group_size, scales }),
+        Format::Ggml(kind) => for_kind(kind, GgmlKernel { s, rows }),
         Format::Fp8 { group_size } => boxed(floats, Fp8 { group_size }),
     };
     Operand::new(kernel, view, reads_compact, Disjoint::new(out))
 }
 
-struct GgmlKernel<S>(S);
+fn quantised<S: Simd>(s: S, rows: usize, kernel: impl Quantised<S> + 'static) -> Box<dyn Kernel> {
+    if const { S::UNPACKS } && rows >= UNPACKING_ROWS { boxed(s, Unpacked(kernel)) } else { boxed(s, kernel) }
+}
+
+struct GgmlKernel<S> {
+    s: S,
+    rows: usize,
+}
 
 impl<S: Simd> ForKind for GgmlKernel<S> {
     type Output = Box<dyn Kernel>;
 
     fn run<K: Kind>(self) -> Box<dyn Kernel> {
-        boxed(self.0, Ggml::<K>(PhantomData))
+        quantised(self.s, self.rows, Ggml::<K>(PhantomData))
     }
 }
 
@@ -184,8 +199,12 @@ impl<S: Simd, K: Microkernel<S>> Kernel for InTier<S, K> {
         );
     }
 
-    fn expand(&self, panel: &[Line], spilled: &[Line], plain: &mut [Line]) {
-        compact::expand(self.s.floats(), panel, spilled, plain);
+    fn unpacked_lines(&self, inputs: usize) -> Option<usize> {
+        K::UNPACKED_LINES.map(|lines| inputs / K::RUN * lines)
+    }
+
+    fn expand(&self, panel: &[Line], spilled: &[Line], out: &mut [Line]) {
+        self.kernel.expand(self.s, panel, spilled, out);
     }
 
     fn multiply(&self, product: &Product<'_>) {

@@ -11,5 +11,7 @@ mod ggml;
 pub(crate) mod latent;
 pub(crate) mod lookup;
 pub(crate) mod matmul;
+mod rounded;
 pub(crate) mod rowwise;
 mod tiling;
+mod unpacked;

@@ -19,6 +19,9 @@ const PREFETCH: usize = 64;
 /// The most panels in a task.
 const STRIP: usize = 4;
 
+/// The most lines in a strip of unpacked quantised panels: half the second-level cache of a Zen core.
+const UNPACKED_STRIP_LINES: usize = (256 << 10) / size_of::<Line>();
+
 /// Up to this many rows, a product is bound by memory.
 const FEW_ROWS: usize = 4;
 
@@ -41,8 +44,10 @@ pub(super) trait Kernel: Sync {
     fn row_words(&self, inputs: usize) -> usize;
     /// Packs the rows of one tile as `[runs, height]`, so they lie at fixed offsets and never compete for a cache set.
     fn pack(&self, x: &[f32], inputs: usize, out: &mut [u32]);
-    /// [`compact::expand`](crate::compact::expand).
-    fn expand(&self, panel: &[Line], spilled: &[Line], plain: &mut [Line]);
+    /// The lines of an expanded panel, if it reads no others.
+    fn unpacked_lines(&self, inputs: usize) -> Option<usize>;
+    /// Unpacks a quantised panel, or expands a [compact](crate::compact) one.
+    fn expand(&self, panel: &[Line], spilled: &[Line], out: &mut [Line]);
     fn multiply(&self, product: &Product<'_>);
 }
 
@@ -130,6 +135,8 @@ impl Cuts {
             // activations pass by each strip, and wide strips halve that traffic.
             let (panels, tasks) = (operands[0].panels, TASKS_PER_THREAD * threads);
             let width = if blocks > 1 && panels >= 2 * STRIP * tasks { STRIP } else { STRIP / 2 };
+            let longest = operands.iter().filter_map(|operand| operand.unpacked_lines).max();
+            let width = longest.map_or(width, |lines| (UNPACKED_STRIP_LINES / lines).clamp(1, width));
             Self { blocks: blocks.min(tasks.div_ceil(panels.div_ceil(width))), shares: 1, width, interleaved: false }
         } else {
             // With few tasks, small ones balance better.
@@ -154,6 +161,8 @@ pub(super) struct Operand<'a> {
     view: View<'a>,
     /// Whether the kernel takes compact panels as they are.
     reads_compact: bool,
+    /// [`Kernel::unpacked_lines`].
+    unpacked_lines: Option<usize>,
     pub(super) out: Disjoint<'a, f32>,
     panels: usize,
     /// Strips in each share.
@@ -170,13 +179,14 @@ impl<'a> Operand<'a> {
         reads_compact: bool,
         out: Disjoint<'a, f32>,
     ) -> Self {
-        let panels = view.panels().count();
-        Self { kernel, view, reads_compact, out, panels, strips: 0, tiles: Tiles::default(), packed: 0 }
+        let (panels, unpacked_lines) = (view.panels().count(), kernel.unpacked_lines(view.panels().shape.cols()));
+        Self { kernel, view, reads_compact, unpacked_lines, out, panels, strips: 0, tiles: Tiles::default(), packed: 0 }
     }
 
     /// Whether a strip must be written to scratch before the kernel can read it.
     fn unpacks(&self) -> bool {
-        self.view.stored.is_none_or(|stored| stored.spilled.is_some() && !self.reads_compact)
+        self.unpacked_lines.is_some()
+            || self.view.stored.is_none_or(|stored| stored.spilled.is_some() && !self.reads_compact)
     }
 
     fn packs_like(&self, other: &Self) -> bool {
@@ -213,20 +223,22 @@ impl<'a> Operand<'a> {
             let panels = strip(numbers.map(|number| (number, Stream::new(stored.panel(number), ahead))));
             return tiles.for_each(|tile| multiply(tile, &panels));
         }
-        with_scratch(count * layout.panel_lines, |scratch: &mut [Line]| {
-            let mut next_strip = [None; STRIP];
-            for ((number, out), next) in
-                numbers.clone().zip(scratch.chunks_mut(layout.panel_lines)).zip(&mut next_strip)
-            {
-                match self.view.stored.and_then(|stored| Some((stored.panel(number), stored.spilled?))) {
-                    None => layout.pack(number, out),
-                    Some((panel, spilled)) => {
-                        self.kernel.expand(panel, spilled, out);
-                        *next = Some(panel.as_ptr().wrapping_add(count * panel.len()));
-                    }
+        let lines = self.unpacked_lines.unwrap_or(layout.panel_lines);
+        with_scratch(count * lines + layout.panel_lines, |scratch: &mut [Line]| {
+            let ((scratch, spare), mut next_strip) = (scratch.split_at_mut(count * lines), [None; STRIP]);
+            for ((number, out), next) in numbers.clone().zip(scratch.chunks_mut(lines)).zip(&mut next_strip) {
+                if let Some(stored) = self.view.stored {
+                    let panel = stored.panel(number);
+                    self.kernel.expand(panel, stored.spilled.unwrap_or_default(), out);
+                    *next = Some(panel.as_ptr().wrapping_add(count * panel.len()));
+                } else if self.unpacked_lines.is_some() {
+                    layout.pack(number, spare);
+                    self.kernel.expand(spare, &[], out);
+                } else {
+                    layout.pack(number, out);
                 }
             }
-            let unpacked = strip(numbers.zip(scratch.chunks(layout.panel_lines).map(|it| Stream::new(it, PREFETCH))));
+            let unpacked = strip(numbers.zip(scratch.chunks(lines).map(|it| Stream::new(it, PREFETCH))));
             for tile in tiles.clone() {
                 // The tiles share the asking for the next strip, so that memory is read evenly while arithmetic goes on.
                 let mut panels = unpacked;

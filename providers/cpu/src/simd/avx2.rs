@@ -37,15 +37,22 @@ fn reload(line: &Line, half: usize) -> __m256i {
 /// Makes the compiler finish a sum here. Left alone, it regroups integer sums into more registers than there are.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn settled(mut sum: __m256i) -> __m256i {
+fn settled([mut low, mut high]: Ints) -> Ints {
     // SAFETY: there is no instruction.
-    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nostack, readonly, preserves_flags)) };
-    sum
+    unsafe {
+        std::arch::asm!(
+            "/* {} {} */",
+            inout(ymm_reg) low, inout(ymm_reg) high,
+            options(nostack, readonly, preserves_flags),
+        );
+    }
+    [low, high]
 }
 
 impl Simd for Avx2 {
     const FLOAT_ROWS: usize = 6;
     const INT_ROWS: usize = 4;
+    const UNPACKS: bool = true;
     const BYTE_OFFSET: f32 = 128.0;
     const SUMS_PAIRS: bool = true;
 
@@ -199,12 +206,13 @@ impl Simd for Avx2 {
         fn dot_from(start: u32) -> Ints { [_mm256_set1_epi32(start.cast_signed()); 2] }
         fn dot(sum: Ints, weights: Ints, x: u32, wide: bool) -> Ints {
             let x = _mm256_set1_epi32(x.cast_signed());
-            both!(h => if wide {
+            settled(if wide {
                 // With the weight's sign moved to `x`, a pair of products is at most 2 × 128 × 127 and fits an i16.
-                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights[h]), _mm256_sign_epi8(x, weights[h]));
-                settled(_mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+                let pairs = both!(h => _mm256_maddubs_epi16(_mm256_abs_epi8(weights[h]), _mm256_sign_epi8(x, weights[h])));
+                both!(h => _mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs[h], _mm256_set1_epi16(1))))
             } else {
-                settled(_mm256_add_epi16(sum[h], _mm256_maddubs_epi16(weights[h], x)))
+                let pairs = settled(both!(h => _mm256_maddubs_epi16(weights[h], x)));
+                both!(h => _mm256_add_epi16(sum[h], pairs[h]))
             })
         }
         fn dot_to_f32(sum: Ints, wide: bool) -> Floats {

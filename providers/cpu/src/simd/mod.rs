@@ -50,6 +50,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     const FLOAT_ROWS: usize;
     /// The most rows that [`Simd::int_tile`] takes.
     const INT_ROWS: usize;
+    /// Whether many rows go faster against quantised weights that are first unpacked. Set it only on a measurement.
+    const UNPACKS: bool = false;
     /// What [`Simd::bytes`] subtracts from each weight.
     const BYTE_OFFSET: f32;
     /// Whether a [`Simd::dot`] that is not wide keeps two sums of 16 bits in each lane: one of the first two products of
