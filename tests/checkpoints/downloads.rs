@@ -83,7 +83,7 @@ fn a_model_that_cannot_run_costs_no_weights() {
     let mistral = || Form::of("mistral");
     for (form, cause) in [
         (mistral().set(json!({"architectures": ["MambaForCausalLM"]})), "MambaForCausalLM"),
-        (mistral().set(json!({"quantization_config": {"quant_method": "awq"}})), "awq"),
+        (mistral().set(json!({"quantization_config": {"quant_method": "hqq"}})), "hqq"),
         (mistral().write("adapter_config.json", "{}"), "adapter_config.json"),
         (mistral().shard(SHARDS).write(INDEX, "{}"), "weight_map"),
         (mistral().delete(CONFIG).rename(WEIGHTS, "q4.gguf"), "example/tiny:FILE: q4.gguf"),

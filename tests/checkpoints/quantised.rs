@@ -1,5 +1,9 @@
 //! MLX affine checkpoints. Each form stores the values of the 4-bit fixture in another way.
 
+mod floats;
+mod integers;
+mod twins;
+
 use serde_json::{Value, json};
 
 use crate::expected::{FULL, REDUCED, case};
@@ -169,9 +173,7 @@ fn a_quantised_embedding_serves_as_the_tied_head() {
 fn other_schemes_are_refused() {
     with_scheme(fixture(), json!({"group_size": 64, "bits": 7})).assert_refused(&[CONFIG, "bits"]);
     with_scheme(fixture(), json!({"group_size": 0, "bits": 4})).assert_refused(&[CONFIG, "group_size"]);
-    with_scheme(fixture(), json!({"group_size": 32, "bits": 4, "mode": "mxfp4"})).assert_refused(&[CONFIG, "mxfp4"]);
-    let gptq = json!({"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128}});
-    Form::of("mistral").set(gptq).assert_refused(&[CONFIG, "gptq"]);
+    with_scheme(fixture(), json!({"group_size": 32, "bits": 4, "mode": "nvfp4"})).assert_refused(&[CONFIG, "nvfp4"]);
 }
 
 #[test]

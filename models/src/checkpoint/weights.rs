@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
-use opsel_ops::{AffineWeight, Bytes, DType, Error, GgmlWeight, HostTensor, HostWeight, Result, Shape};
+use opsel_ops::{Bytes, DType, Error, GgmlWeight, HostTensor, HostWeight, Result, Shape};
 use safetensors::Dtype;
 
 use super::CONFIG;
-use super::quantization::{Packing, Quantization, widen};
+use super::quantization::{self, MATRIX_SUFFIXES, Module, Quantization};
 use super::tensors::{Element, StoredTensor, Tensors};
+use crate::files::derived;
 
 pub(crate) struct Weights {
     origin: String,
@@ -19,7 +20,7 @@ pub(crate) struct Weights {
 }
 
 /// The names of the tensors that a model has asked for.
-type Read = BTreeSet<String>;
+pub(super) type Read = BTreeSet<String>;
 
 impl Weights {
     pub(super) fn new(
@@ -39,53 +40,38 @@ impl Weights {
         &self.tensors
     }
 
-    /// The matrix of `module`, which is quantised when it has scales or a type of ggml's. With a `stack` it is that many
-    /// matrices, one below the other.
-    pub fn matrix(&self, module: &str, stack: Option<usize>, shape: Shape, read: &mut Read) -> Result<HostWeight> {
-        let [weight, scales, biases] = ["weight", "scales", "biases"].map(|part| format!("{module}.{part}"));
-        let (rows, cols) = (shape.rows(), shape.cols());
-        let dims = |cols: usize| Vec::from_iter(stack.into_iter().chain([rows, cols]));
-        let element = self.tensors.get(&weight).map(|stored| stored.element);
-        if let Some(Element::Ggml(kind)) = element {
-            let stored = self.stored(&weight, &dims(cols), "", read)?;
-            let blocks = GgmlWeight::new(kind, shape, stored.bytes.clone())?;
-            return stored
-                .interleaved_heads
-                .into_iter()
-                .try_fold(blocks, GgmlWeight::with_interleaved_heads)
-                .map(HostWeight::Ggml);
-        }
-        if self.tensors.get(&scales).is_none() {
-            if element == Some(Element::Plain(Dtype::U32)) {
-                return Err(self.error(&scales, format!("is missing, though {weight} holds packed U32 codes")));
-            }
-            return self.floats(&weight, &dims(cols), "", read).map(HostWeight::Dense);
-        }
+    /// Whether the matrix of `module` is stored, in any form.
+    pub fn has_matrix(&self, module: &str) -> bool {
+        MATRIX_SUFFIXES.iter().any(|suffix| self.tensors.get(&format!("{module}{suffix}")).is_some())
+    }
 
-        let packing = self.quantization.as_ref().and_then(|quantization| quantization.packing(module));
-        let Some(Packing { bits, group_size }) = packing else {
-            return Err(self.error(&scales, format!("is stored, but {CONFIG} gives that module no `quantization`")));
-        };
-        if !cols.is_multiple_of(group_size) {
-            return Err(self.error(&weight, format!("has {cols} inputs, no multiple of `group_size` {group_size}")));
+    /// The matrix of `module`, dense or quantised. With a `stack` it is that many matrices, one below the other, whose
+    /// tensor may have the module's own name.
+    pub fn matrix(&self, module: &str, stack: Option<usize>, shape: Shape, read: &mut Read) -> Result<HostWeight> {
+        let is_bare = stack.is_some() && self.tensors.get(module).is_some();
+        let weight = if is_bare { module.to_owned() } else { format!("{module}.weight") };
+        let mut module = Module { weights: self, prefix: module, stack, shape, read };
+        if let Some(quantised) = quantization::read(self.quantization.as_ref(), &mut module)? {
+            return Ok(quantised);
         }
-        let reason = format!(" for `quantization` with bits {bits} and group_size {group_size}");
-        let codes = self.tensor(&weight, &dims(cols * bits / 32), &reason, read)?;
-        let groups = dims(cols / group_size);
-        let (scales, biases) =
-            (self.floats(&scales, &groups, &reason, read)?, self.floats(&biases, &groups, &reason, read)?);
-        let affine =
-            widen(codes, bits).and_then(|(codes, bits)| AffineWeight::new(codes, scales, biases, bits, group_size));
-        affine
-            .map(HostWeight::Affine)
-            .map_err(|error| self.error(&weight, format!("is not MLX affine: {error}")).with_source(error))
+        let (dims, shape) = (module.with_stack(&[shape.rows(), shape.cols()]), module.stacked_shape());
+        let Some(Element::Ggml(kind)) = self.tensors.get(&weight).map(|stored| stored.element) else {
+            return self.floats(&weight, &dims, "", read).map(HostWeight::Dense);
+        };
+        let stored = self.stored(&weight, &dims, "", read)?;
+        let blocks = GgmlWeight::new(kind, shape, stored.bytes.clone())?;
+        stored.interleaved_heads.into_iter().try_fold(blocks, GgmlWeight::with_interleaved_heads).map(HostWeight::Ggml)
     }
 
     /// An unread tensor in a layer or module that runs, such as a bias, means that the checkpoint is of another model
     /// and would give wrong numbers in silence. Other leftovers, such as a value head, get a warning.
     pub(super) fn check_unread(&self, architecture: &str, read: &Read) -> Result<()> {
         let read: BTreeSet<&str> = read.iter().map(|name| self.stored_name(name)).collect();
-        let unread = |name: &&str| !read.contains(name) && !name.ends_with("rotary_emb.inv_freq");
+        let is_spare = |name: &str| {
+            name.ends_with("rotary_emb.inv_freq")
+                || self.quantization.as_ref().is_some_and(|it| it.has_no_use_for(name))
+        };
+        let unread = |name: &&str| !read.contains(name) && !is_spare(name);
         let unread: Vec<&str> = self.tensors.names().filter(unread).collect();
         let running: BTreeSet<&str> = read.iter().map(|name| part_of(name)).collect();
         if let Some(name) = unread.iter().find(|name| running.contains(part_of(name))) {
@@ -99,22 +85,16 @@ impl Weights {
     }
 
     pub fn floats(&self, name: &str, shape: &[usize], reason: &str, read: &mut Read) -> Result<HostTensor> {
-        let tensor = self.tensor(name, shape, reason, read)?;
-        if !tensor.dtype().is_float() {
-            return Err(self.error(name, "has the dtype U32; expected F32, F16 or BF16"));
-        }
-        Ok(tensor)
-    }
-
-    fn tensor(&self, name: &str, shape: &[usize], reason: &str, read: &mut Read) -> Result<HostTensor> {
         let dtype = match self.tensors.get(name).ok_or_else(|| self.error(name, "is missing"))?.element {
             Element::Plain(Dtype::F32) => DType::F32,
             Element::Plain(Dtype::F16) => DType::F16,
             Element::Plain(Dtype::BF16) => DType::BF16,
-            Element::Plain(Dtype::U32) => DType::U32,
-            other => {
-                return Err(self.error(name, format!("has the dtype {other}; expected F32, F16, BF16 or MLX's U32")));
+            Element::Plain(Dtype::F8_E4M3) if self.quantization.is_none() => {
+                return Err(
+                    self.error(name, format!("has the dtype F8_E4M3, but {CONFIG} has no `quantization_config`"))
+                );
             }
+            other => return Err(self.error(name, format!("has the dtype {other}; expected F32, F16 or BF16"))),
         };
         let stored = self.stored(name, shape, reason, read)?;
         let bytes = match stored.interleaved_heads {
@@ -125,7 +105,7 @@ impl Weights {
         HostTensor::new(Shape::new(rows, cols), dtype, bytes)
     }
 
-    fn stored(&self, name: &str, shape: &[usize], reason: &str, read: &mut Read) -> Result<&StoredTensor> {
+    pub(super) fn stored(&self, name: &str, shape: &[usize], reason: &str, read: &mut Read) -> Result<&StoredTensor> {
         let stored = self.tensors.get(name).ok_or_else(|| self.error(name, "is missing"))?;
         if stored.shape != shape {
             let (found, config) = (&stored.shape, self.config);
@@ -139,14 +119,14 @@ impl Weights {
         self.tensors.find(name).map_or(name, |(stored, _)| stored)
     }
 
-    fn error(&self, tensor: &str, problem: impl Display) -> Error {
+    pub(super) fn error(&self, tensor: &str, problem: impl Display) -> Error {
         Error::input(format!("{}: tensor {} {problem}", self.origin, self.stored_name(tensor)))
     }
 }
 
 /// A copy with each head's even rows before its odd ones.
 fn separate_halves(stored: Bytes, rows: usize, head_dim: usize) -> Bytes {
-    Bytes::deferred(stored.len(), move || {
+    derived(stored.len(), move || {
         let (row, mut copy) = (stored.len() / rows, Vec::<u8>::with_capacity(stored.len()));
         for head in stored.chunks(head_dim * row) {
             (0..2).flat_map(|half| head.chunks(row).skip(half).step_by(2)).for_each(|row| copy.extend_from_slice(row));

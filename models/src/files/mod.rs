@@ -3,6 +3,7 @@
 mod config;
 mod encoding;
 mod mapping;
+mod spill;
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -13,6 +14,7 @@ use opsel_ops::{Bytes, Error, Result};
 pub use config::Config;
 pub use encoding::decode_text;
 pub(crate) use mapping::Mapping;
+pub(crate) use spill::derived;
 
 /// The most that a JSON file or a safetensors header may hold.
 pub(crate) const MAX_JSON_BYTES: u64 = 100_000_000;

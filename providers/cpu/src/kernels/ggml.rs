@@ -145,8 +145,8 @@ impl<S: Simd, K: Kind> Quantised<S> for Ggml<K> {
             let (header, runs) = group.split_at(layout.header_lines());
             Self::read_factors(s, header, &mut factors);
             for (run, (lines, out)) in runs.chunks_exact(layout.codes.stored_lines()).zip(&mut out).enumerate() {
-                for word in 0..RUN / 4 {
-                    s.store_bytes(Self::codes(s, lines, word), &mut out[word]);
+                for (word, out) in out[..RUN / 4].iter_mut().enumerate() {
+                    s.store_bytes(Self::codes(s, lines, word), out);
                 }
                 for part in 0..layout.parts {
                     let (scale, bias) = Self::scale_and_bias(s, &header[0], &factors, run, part);

@@ -120,6 +120,17 @@ impl ByteSource for Watched {
 }
 
 #[test]
+fn lazy_bytes_release_their_source_only_once_it_is_made() {
+    let releases = Arc::new(AtomicUsize::new(0));
+    let source = Watched(vec![7; 4], Arc::clone(&releases));
+    let bytes = Bytes::lazy(4, || Bytes::new(source));
+    bytes.release();
+    assert_eq!((releases.load(Ordering::Relaxed), bytes[3]), (0, 7));
+    bytes.release();
+    assert_eq!(releases.load(Ordering::Relaxed), 1);
+}
+
+#[test]
 fn after_two_passes_every_matrix_has_let_its_checkpoint_pages_go() {
     for threads in [1, 2] {
         let context = Context::open(&ContextOptions::new("cpu").threads(threads)).unwrap();
