@@ -19,6 +19,7 @@ from pathlib import Path
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
 FORMATS = ["bf16", "4-bit", "Q4_K_M"]
+OTHER_MIXES = ["Q2_K", "Q3_K_M", "IQ4_NL", "IQ4_XS", "Q5_K_M", "Q6_K", "Q8_0"]
 FLASH_ATTENTION = ["off", "on"]
 SETTLE_SECONDS = 2.5
 HEADER = """\
@@ -42,10 +43,10 @@ class Work:
         return max(self.prefill, self.batch, self.prompt) >= 16
 
 
-def works(steps: int) -> dict[str, Work]:
+def works(steps: int = 1, prefill: int = 1) -> dict[str, Work]:
     return {
         "decode": Work("Decode", decode=steps),
-        "prefill": Work("Prefill 512", prefill=512),
+        "prefill": Work(f"Prefill {prefill}", prefill=prefill),
         "depth": Work("Decode at depth 2048", decode=steps, depth=2048),
         "batch": Work("Decode, batch of 16", decode=steps, batch=16),
         "start": Work("First token, prompt of 5", prompt=5),
@@ -150,6 +151,8 @@ class Programs:
     def weights(self, model: str, form: str) -> tuple[Path, Path]:
         """What opsel reads, and the peers. MLX's 4-bit and Q4_0 both spend 4.5 bits on a weight."""
         folder, name = Path(model), Path(model).resolve().name
+        if folder.is_file():
+            return folder, folder
         if not folder.is_dir():
             from huggingface_hub import snapshot_download
 
@@ -170,9 +173,9 @@ class Programs:
         )
         if form == "bf16":
             return folder, bf16
-        if form == "Q4_K_M":
+        if form != "4-bit":
             mixed = made_once(
-                self.cache / f"{name}-q4_k_m.gguf",
+                self.cache / f"{name}-{form.lower()}.gguf",
                 lambda out: run(self.llama_bin / "llama-quantize", bf16, out, form),
             )
             return mixed, mixed
@@ -299,11 +302,15 @@ def main() -> None:
         "--cache", type=Path, default=target / "compare", help="where converted models are kept"
     )
     parser.add_argument(
-        "--models", nargs="+", default=MODELS, help="bf16 checkpoints: folders or Hugging Face ids"
+        "--models",
+        nargs="+",
+        default=MODELS,
+        help="bf16 checkpoints, as folders or Hugging Face ids; or GGUF files, to time as they are",
     )
-    parser.add_argument("--formats", nargs="+", default=FORMATS, choices=FORMATS)
-    parser.add_argument("--works", nargs="+", default=list(works(1)), choices=list(works(1)))
+    parser.add_argument("--formats", nargs="+", default=FORMATS, choices=FORMATS + OTHER_MIXES)
+    parser.add_argument("--works", nargs="+", default=list(works()), choices=list(works()))
     parser.add_argument("--steps", type=positive, default=128, help="decoding steps in a run")
+    parser.add_argument("--prefill", type=positive, default=512, help="tokens in a prefill")
     parser.add_argument("--threads", type=positive, default=2)
     parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument(
@@ -338,11 +345,10 @@ def main() -> None:
     print(HEADER, flush=True)
     rows = []
     for model in args.models:
-        for form in args.formats:
-            for work in args.works:
-                rows.append(
-                    programs.compare(model, form, works(args.steps)[work], args.rounds, args.trials)
-                )
+        for form in ["GGUF"] if Path(model).is_file() else args.formats:
+            for name in args.works:
+                work = works(args.steps, args.prefill)[name]
+                rows.append(programs.compare(model, form, work, args.rounds, args.trials))
                 print(rows[-1].markdown(), flush=True)
     if args.json:
         partial = args.json.with_name(f"partial-{args.json.name}")
