@@ -67,7 +67,7 @@ impl<'a> Loader<'a> {
 
     /// Whether it stores the matrix of `module`, dense or in any packed form.
     pub fn has_matrix(&self, module: &str) -> bool {
-        ["", ".weight", "_blocks"].iter().any(|suffix| self.has_tensor(&format!("{module}{suffix}")))
+        self.checkpoint.weights().has_matrix(module)
     }
 
     /// The dimensions of the tensor of this full name, if it is stored.
@@ -98,15 +98,13 @@ impl<'a> Loader<'a> {
 
     /// The same for a module whose tensors stack `count` matrices, such as experts. They come one below the other.
     pub fn stored_matrices(&self, module: &str, count: usize, shape: Shape) -> Result<Stored> {
-        if self.has_tensor(module) {
-            return self.stored(module, &[count, shape.rows(), shape.cols()]);
-        }
         self.stack(module, Some(count), shape)
     }
 
     fn stack(&self, module: &str, count: Option<usize>, shape: Shape) -> Result<Stored> {
         let host = self.checkpoint.weights().matrix(module, count, shape, &mut self.read.borrow_mut())?;
-        Ok(Stored { host, names: vec![format!("{module}.weight")], dry: self.dry })
+        let name = if self.has_tensor(module) { module.to_owned() } else { format!("{module}.weight") };
+        Ok(Stored { host, names: vec![name], dry: self.dry })
     }
 
     /// Puts `stored` on the device.

@@ -1,11 +1,10 @@
 //! Stored tensors on the host, and the ways to rearrange them before a device gets them.
 
-use std::io::{self, Write};
 use std::ops::Range;
 
 use opsel_ops::{AffineWeight, Bytes, DType, Error, HostTensor, HostWeight, Result, Shape};
 
-use crate::files::Mapping;
+use crate::files::spill;
 
 /// A rearranged tensor of at least this many bytes is kept in a file.
 const SPILL_BYTES: usize = 256 << 10;
@@ -229,13 +228,6 @@ impl Stored {
     pub(crate) fn error(&self, problem: &str) -> Error {
         Error::input(format!("tensor {}, which is {:?}, {problem}", self.names.join(" + "), self.host))
     }
-}
-
-/// The file has no name, so nothing else can rewrite it, and it is gone with its mapping.
-fn spill(bytes: &[u8]) -> io::Result<Bytes> {
-    let mut file = tempfile::tempfile()?;
-    file.write_all(bytes)?;
-    Mapping::new(&file).map(Bytes::new)
 }
 
 /// Takes a band of rows at a time, so that the cache holds the lines that it reads and those that it writes.

@@ -14,7 +14,7 @@ use opsel_ops::{Bytes, Error, Result};
 pub use config::Config;
 pub use encoding::decode_text;
 pub(crate) use mapping::Mapping;
-pub(crate) use spill::derived;
+pub(crate) use spill::{derived, spill};
 
 /// The most that a JSON file or a safetensors header may hold.
 pub(crate) const MAX_JSON_BYTES: u64 = 100_000_000;

@@ -11,7 +11,7 @@ use super::Mapping;
 const SMALLEST_DERIVED: usize = 16 << 10;
 
 /// The file has no name, so nothing else can rewrite it, and it is gone with its mapping.
-fn spill(bytes: &[u8]) -> io::Result<Bytes> {
+pub(crate) fn spill(bytes: &[u8]) -> io::Result<Bytes> {
     let mut file = tempfile::tempfile()?;
     file.write_all(bytes)?;
     Mapping::new(&file).map(Bytes::new)
