@@ -8,6 +8,8 @@ pub mod cli;
 
 #[cfg(feature = "metal")]
 pub use opsel_metal as metal;
+#[cfg(feature = "mpi")]
+pub use opsel_mpi as mpi;
 #[cfg(feature = "tenstorrent")]
 pub use opsel_tenstorrent as tenstorrent;
 

@@ -20,6 +20,12 @@ pub trait Architecture: Any + Send + Sync {
     /// It should do nothing else, for it also runs once as the checkpoint opens, on the `reference` device where no
     /// weight is copied. That finds a missing or misshapen tensor before any real device has spent time or memory.
     fn load(&self, loader: &Loader<'_>) -> Result<Box<dyn Model>>;
+
+    /// The calls that it makes beside those of its spec when it is split over ranks, or why it cannot be. It then loads only
+    /// its [`Loader::share`] of the weights, and makes its logits with [`Loader::head`].
+    fn calls_when_split(&self) -> Result<OpCounts> {
+        Err(Error::input("its architecture does not say how"))
+    }
 }
 
 /// A model whose weights are on a device.

@@ -30,21 +30,24 @@ mod inspect;
 mod layers;
 mod loader;
 mod op_counts;
+mod share;
 mod stored;
 mod text;
 
 pub use architecture::{Architecture, KvSpec, Model, ModelSpec, architectures};
 pub use checkpoint::{Checkpoint, GenerationDefaults, GgufTensor, GgufTranslation};
 pub use engine::{
-    Batch, Capacity, Completion, Constraint, Engine, EngineOptions, Event, FinishReason, Occupancy, Penalties,
-    PromptScore, Request, Sampling, StopStrings, Token, Usage,
+    Batch, Capacity, Completion, Constraint, Duty, Engine, EngineOptions, Event, FinishReason, Follower, Load,
+    Occupancy, Penalties, PromptScore, Request, Sampling, StopStrings, Token, Usage, agree,
 };
 pub use files::{Config, decode_text};
 pub use layers::{
-    Attention, Bias, CausalConvolution, LayerState, Linear, Norm, Rope, RopeConfig, RopePath, Rotary, TokenEmbedding,
+    Attention, Bias, CausalConvolution, LayerState, Linear, Norm, Reduction, Rope, RopeConfig, RopePath, Rotary,
+    TokenEmbedding,
 };
 pub use loader::Loader;
 pub use op_counts::{OpCount, OpCounts};
+pub use share::Share;
 pub use stored::Stored;
 pub use text::{ChatPrompt, ChatTemplate, Conversation, Ending, Message, TextStream, Tokenizer};
 

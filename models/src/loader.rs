@@ -1,13 +1,15 @@
 //! What an architecture builds its model from.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use opsel_ops::{Context, Error, ErrorKind, HostTensor, HostWeight, Op, Result, Shape, Site, Weight, WeightRole};
 
+use crate::layers::WholeRows;
 use crate::{
-    Attention, Bias, CausalConvolution, Checkpoint, LayerState, Linear, Norm, Rope, RopeConfig, RopePath, Stored,
-    TokenEmbedding,
+    Attention, Bias, CausalConvolution, Checkpoint, LayerState, Linear, Norm, Reduction, Rope, RopeConfig, RopePath,
+    Share, Stored, TokenEmbedding,
 };
 
 /// Puts a checkpoint's weights on a device, checking each shape.
@@ -24,6 +26,17 @@ pub struct Loader<'a> {
     read: RefCell<BTreeSet<String>>,
     ropes: RefCell<Vec<Rope>>,
     states: Vec<LayerState>,
+    share: Share,
+    cuts: RefCell<Cuts>,
+}
+
+/// What the load of one rank's share has come to.
+#[derive(Default)]
+pub(crate) struct Cuts {
+    /// Its KV heads, by layer of the spec.
+    pub kv_heads: BTreeMap<usize, usize>,
+    /// What its collectives give the other ranks for each row of a pass.
+    pub floats_to_peers: usize,
 }
 
 impl<'a> Loader<'a> {
@@ -39,6 +52,8 @@ impl<'a> Loader<'a> {
             rope_path,
             proceed,
             dry: false,
+            share: Share::default(),
+            cuts: RefCell::default(),
             read: RefCell::default(),
             ropes: RefCell::default(),
             states: checkpoint.spec().state_layers.iter().map(|_| LayerState::default()).collect(),
@@ -48,6 +63,15 @@ impl<'a> Loader<'a> {
     /// For a load whose model will never run, and which therefore rearranges no large tensor.
     pub(crate) fn dry(self) -> Self {
         Self { dry: true, ..self }
+    }
+
+    pub(crate) fn with_share(self, share: Share) -> Self {
+        Self { share, ..self }
+    }
+
+    /// The part of the model that is being loaded, which is all of it unless it is split over ranks.
+    pub fn share(&self) -> Share {
+        self.share
     }
 
     /// The device that is being loaded.
@@ -155,6 +179,47 @@ impl<'a> Loader<'a> {
             self.bias(&format!("{site}.bias"), bias)
         };
         Ok(Linear::new(self.site(site)?, self.weight(weight, WeightRole::Matmul)?, bias.map(add).transpose()?))
+    }
+
+    /// The projection to logits, from a `weight` with a row for each token. A rank has only its share of the tokens.
+    pub fn head(&self, site: &str, weight: &Stored) -> Result<Linear> {
+        let own = if self.share.is_split() { &weight.rows(self.own_tokens()?)? } else { weight };
+        self.linear_of(site, own, None).map(Linear::for_logits)
+    }
+
+    /// What sums rows of `features` over the ranks of a split model.
+    pub fn reduction(&self, site: &str, features: usize) -> Result<Reduction> {
+        if !self.share.is_split() {
+            return Ok(Reduction::default());
+        }
+        self.cuts.borrow_mut().floats_to_peers += features;
+        Ok(Reduction(Some(self.site(site)?)))
+    }
+
+    /// Says that this rank has only so many of the KV heads that the spec declares for `layer`.
+    pub fn keep_kv_heads(&self, layer: usize, kv_heads: usize) {
+        self.cuts.borrow_mut().kv_heads.insert(layer, kv_heads);
+    }
+
+    /// What joins the ranks' columns of a row, of which this rank has `own`, at sites that start with `site`.
+    pub(crate) fn whole_rows(&self, site: &str, widths: Vec<u32>, own: Range<usize>) -> Result<WholeRows> {
+        self.cuts.borrow_mut().floats_to_peers += own.len();
+        Ok(WholeRows {
+            gather: self.site(format!("{site}.gather"))?,
+            widths,
+            slice: self.site(format!("{site}.own"))?,
+            own,
+        })
+    }
+
+    pub(crate) fn own_tokens(&self) -> Result<Range<usize>> {
+        self.share
+            .features(self.checkpoint.vocab_size(), 1)
+            .ok_or_else(|| Error::input("it has fewer tokens than that"))
+    }
+
+    pub(crate) fn into_cuts(self) -> Cuts {
+        self.cuts.into_inner()
     }
 
     /// A bias from a `row`.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use opsel_ops::{AffineWeight, Bytes, DType, Error, HostTensor, HostWeight, Result, Shape};
+use opsel_ops::{AffineWeight, Bytes, DType, Error, GgmlWeight, HostTensor, HostWeight, Result, Shape};
 
 use crate::files::spill;
 
@@ -88,17 +88,42 @@ impl Stored {
         self.with_parts(picked)
     }
 
+    /// The columns that share a group or a block, and so cannot be cut apart. It is 1 for a dense matrix.
+    pub fn grain(&self) -> usize {
+        match &self.host {
+            HostWeight::Affine(affine) => affine.group_size(),
+            HostWeight::Ggml(blocks) => blocks.kind().block_len(),
+            _ => 1,
+        }
+    }
+
     /// These of its columns. A packed matrix can be cut only between its groups.
     pub fn columns(&self, columns: Range<usize>) -> Result<Self> {
         let all = self.shape().cols();
         if columns.is_empty() || columns.end > all {
             return Err(self.error(&format!("has no columns {columns:?}")));
         }
+        if columns.len() == all {
+            return Ok(self.clone());
+        }
+        if [columns.start, columns.end].iter().any(|edge| !edge.is_multiple_of(self.grain())) {
+            return Err(self.error(&format!("is packed in groups, which the columns {columns:?} would cut")));
+        }
+        if let HostWeight::Ggml(blocks) = &self.host {
+            let (kind, rows) = (blocks.kind(), self.shape().rows());
+            let [start, end] = [columns.start, columns.end].map(|edge| edge / kind.block_len() * kind.block_bytes());
+            let cut = || {
+                (0..rows).fold(Vec::new(), |mut cut, row| {
+                    cut.extend_from_slice(&blocks.blocks(row)[start..end]);
+                    cut
+                })
+            };
+            let cut = GgmlWeight::new(kind, Shape::new(rows, columns.len()), self.bytes(rows * (end - start), cut)?)?;
+            self.host.release();
+            return Ok(self.with_host(HostWeight::Ggml(cut)));
+        }
         let cut = |part: &HostTensor| {
             let (cols, size) = (part.shape().cols(), part.dtype().size());
-            if [columns.start, columns.end].iter().any(|edge| !(edge * cols).is_multiple_of(all)) {
-                return Err(self.error(&format!("is packed in groups, which the columns {columns:?} would cut")));
-            }
             let [start, end] = [columns.start, columns.end].map(|edge| edge * cols / all);
             self.make(Shape::new(part.shape().rows(), end - start), part.dtype(), || {
                 Vec::from_iter(part.bytes().chunks(cols * size).map(|row| &row[start * size..end * size])).concat()
@@ -214,15 +239,18 @@ impl Stored {
     }
 
     fn make(&self, shape: Shape, dtype: DType, bytes: impl FnOnce() -> Vec<u8>) -> Result<HostTensor> {
-        let bytes = match shape.elements() * dtype.size() {
-            len @ DRY_BYTES.. if self.dry => Bytes::deferred(len, move || vec![0u8; len]),
+        HostTensor::new(shape, dtype, self.bytes(shape.elements() * dtype.size(), bytes)?)
+    }
+
+    fn bytes(&self, len: usize, bytes: impl FnOnce() -> Vec<u8>) -> Result<Bytes> {
+        Ok(match len {
+            DRY_BYTES.. if self.dry => Bytes::deferred(len, move || vec![0u8; len]),
             ..SPILL_BYTES => Bytes::new(bytes()),
             _ => spill(&bytes()).map_err(|error| {
                 let folder = std::env::temp_dir();
                 self.error(&format!("cannot be rearranged in {}: {error}; TMPDIR sets that folder", folder.display()))
             })?,
-        };
-        HostTensor::new(shape, dtype, bytes)
+        })
     }
 
     pub(crate) fn error(&self, problem: &str) -> Error {

@@ -11,6 +11,7 @@ use serde::Serialize;
 use crate::erased::{AnyDevice, DeviceTraits, foreign};
 use crate::kv::KvState;
 use crate::observer::Watch;
+use crate::peers::Peers;
 use crate::registry::{self, DeviceEntry, ProviderEntry};
 use crate::stats::{self, SiteCounts};
 use crate::transfer::Door;
@@ -86,6 +87,7 @@ pub(crate) struct State {
     pub(crate) refusals: Cell<u64>,
     pub(crate) watch: Watch,
     pub(crate) door: Door,
+    pub(crate) peers: Peers,
     pub(crate) fuses: Cell<bool>,
     pub(crate) replays: Cell<bool>,
     pub(crate) replayed_steps: Cell<u64>,
@@ -148,8 +150,10 @@ impl Context {
             refusals: Cell::new(0),
             watch: Watch::default(),
             door: Door::default(),
+            peers: Peers::default(),
             fuses: Cell::new(options.fuse),
-            replays: Cell::new(options.replay),
+            // A collective passes the host, which a recording would not repeat.
+            replays: Cell::new(options.replay && options.ranks.is_none()),
             replayed_steps: Cell::new(0),
             steps: Cell::new(0),
             closed: Cell::new(false),
@@ -166,6 +170,11 @@ impl Context {
     /// What really runs the work.
     pub fn info(&self) -> DeviceInfo {
         self.0.device.info()
+    }
+
+    /// Whether fused providers run.
+    pub fn fuses(&self) -> bool {
+        self.0.fuses.get()
     }
 
     /// The architectures that the device supports, or `None` for any.
@@ -330,6 +339,7 @@ impl Context {
             replayed_steps: self.0.replayed_steps.get(),
             bytes_to_host: self.0.door.bytes_to_host.get(),
             bytes_to_device: self.0.door.bytes_to_device.get(),
+            bytes_to_peers: self.0.peers.bytes.get(),
             device_counters: counters.into_iter().collect(),
         }
     }

@@ -51,6 +51,15 @@ impl<'a> Host<'a> {
         }
     }
 
+    /// The values that each [rank](crate::Ranks) has in this call, in their order.
+    pub fn tensor_of_each_rank(&mut self, tensor: &Tensor) -> Result<Vec<Vec<f32>>> {
+        let own = self.tensor(tensor)?;
+        match self.access {
+            Access::Check(_) => self.context.known_parts(&own.floats()),
+            Access::Fallback | Access::Resident => self.context.gather(&own.floats()),
+        }
+    }
+
     /// A weight as the checkpoint stores it, whatever the device made of it.
     pub fn weight<'w>(&mut self, weight: &'w Weight) -> &'w HostWeight {
         self.precision = self.precision.max(weight.precision);

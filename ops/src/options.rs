@@ -1,7 +1,7 @@
 //! What a user asks of a context before it opens.
 
 use crate::registry::{self, BUILT_IN, DeviceEntry, ProviderEntry};
-use crate::{DeviceOptions, Error, Result};
+use crate::{DeviceOptions, Error, Ranks, Result};
 
 /// How to open a [`Context`](crate::Context).
 #[derive(Clone, Debug)]
@@ -11,6 +11,7 @@ pub struct ContextOptions {
     pub(crate) strict: bool,
     pub(crate) fuse: bool,
     pub(crate) replay: bool,
+    pub(crate) ranks: Option<Ranks>,
     disabled: Vec<String>,
 }
 
@@ -18,7 +19,7 @@ impl ContextOptions {
     /// The device of this name, with every provider on and fallbacks allowed.
     pub fn new(device: impl Into<String>) -> Self {
         let (device, device_options) = (device.into(), DeviceOptions::default());
-        Self { device, device_options, strict: false, fuse: true, replay: true, disabled: Vec::new() }
+        Self { device, device_options, strict: false, fuse: true, replay: true, ranks: None, disabled: Vec::new() }
     }
 
     /// Sets one of the device's own options.
@@ -51,6 +52,16 @@ impl ContextOptions {
     /// Whether a device that can record steps replays them.
     pub fn replay(self, replay: bool) -> Self {
         Self { replay, ..self }
+    }
+
+    /// Splits each model that loads over these ranks. Steps are then never replayed.
+    pub fn ranks(self, ranks: Ranks) -> Self {
+        Self { ranks: Some(ranks).filter(|ranks| ranks.size() > 1), ..self }
+    }
+
+    /// The number of ranks, which is 1 unless models are split.
+    pub fn rank_count(&self) -> usize {
+        self.ranks.as_ref().map_or(1, Ranks::size)
     }
 
     /// Makes providers unavailable: `PROVIDER` for every op, `OP:PROVIDER` for one, or `OP:*` for all of one op's.

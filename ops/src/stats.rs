@@ -22,6 +22,8 @@ pub struct Stats {
     pub bytes_to_host: u64,
     /// Bytes copied to the device, weights included.
     pub bytes_to_device: u64,
+    /// Bytes given to the other ranks. A tensor counts once, as `f32`, however many ranks get it.
+    pub bytes_to_peers: u64,
     /// The device's own figures.
     pub device_counters: BTreeMap<&'static str, u64>,
 }

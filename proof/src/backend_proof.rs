@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use opsel_models::{OpCount, OpCounts, Usage};
-use opsel_ops::Stats;
+use opsel_models::{Engine, OpCount, OpCounts, Usage};
+use opsel_ops::{Context, Stats};
 use serde::Serialize;
+
+use crate::ranks::{Errand, problems_of_others};
 
 const SPECIALIST: &str = " (if it is meant for some calls only, say `const SPECIALIST: bool = true`)";
 
@@ -48,6 +50,15 @@ pub struct BackendProof {
 }
 
 impl BackendProof {
+    /// The proof of `engine`, the one that has run on `context`. A split model's needs that of every rank too.
+    pub fn of(engine: &Engine, context: &Context) -> Self {
+        let mut proof = Self::new(engine.op_counts(), engine.usage(), &context.stats());
+        proof.problems.extend(
+            Errand::Prove.send(context).map_or_else(|error| vec![error.to_string()], |()| problems_of_others(context)),
+        );
+        Self { holds: proof.problems.is_empty(), ..proof }
+    }
+
     /// Holds the `stats` of a context to the `declared` counts and `usage` of the one engine that has run on it.
     pub fn new(declared: &OpCounts, usage: Usage, stats: &Stats) -> Self {
         let mismatches =
@@ -75,6 +86,10 @@ impl BackendProof {
         if stats.bytes_to_host != usage.bytes_requested {
             let (sent, asked) = (stats.bytes_to_host, usage.bytes_requested);
             problems.push(format!("{sent} bytes went to the host, but the engine asked for {asked}"));
+        }
+        if stats.bytes_to_peers != usage.bytes_for_peers {
+            let (sent, declared) = (stats.bytes_to_peers, usage.bytes_for_peers);
+            problems.push(format!("{sent} bytes went to the other ranks, but the model declares {declared}"));
         }
         let missing = ops.iter().filter(|op| op.fallbacks > 0).map(|op| op.op).collect();
         Self { holds: problems.is_empty(), problems, missing, ops, usage, bytes_to_host: stats.bytes_to_host }
@@ -109,6 +124,13 @@ impl fmt::Display for BackendProof {
             "  bytes to the host: {}, of which the engine asked for {}",
             self.bytes_to_host, self.usage.bytes_requested
         )?;
+        if self.usage.bytes_for_peers > 0 {
+            writeln!(
+                f,
+                "  bytes declared for the other ranks: {}; each of those has its own proof",
+                self.usage.bytes_for_peers
+            )?;
+        }
         self.problems.iter().try_for_each(|problem| writeln!(f, "  problem: {problem}"))?;
         if !self.missing.is_empty() {
             writeln!(f, "  missing on the device: {}", self.missing.join(", "))?;

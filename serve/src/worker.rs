@@ -149,8 +149,7 @@ impl<'a> Worker<'a> {
 
     fn snapshot(&mut self) -> Arc<Snapshot> {
         let take = || {
-            let stats = self.context.stats();
-            let proof = BackendProof::new(self.engine.op_counts(), self.engine.usage(), &stats);
+            let (stats, proof) = (self.context.stats(), BackendProof::of(self.engine, self.context));
             Arc::new(Snapshot { proof, stats, occupancy: self.engine.occupancy() })
         };
         self.snapshot.get_or_insert_with(take).clone()

@@ -1,4 +1,4 @@
-//! The built-in devices that a build may have left out.
+//! What a build may have left out.
 
 use opsel_ops::{ErrorKind, registry};
 
@@ -20,4 +20,15 @@ pub(super) fn refuse(device: &str) -> Result<(), Failure> {
         )),
         _ => Ok(()),
     }
+}
+
+pub(super) fn refuse_ranks(ranks: Option<u16>) -> Result<(), Failure> {
+    if cfg!(feature = "mpi") || ranks <= Some(1) {
+        return Ok(());
+    }
+    let advice = "build opsel with `--features mpi`, for which docs/ranks.md lists what is needed";
+    Err(Failure::new(
+        ErrorKind::Unavailable,
+        format!("--tensor-parallel is unavailable: this program has no MPI; {advice}"),
+    ))
 }

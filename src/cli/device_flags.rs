@@ -3,7 +3,7 @@
 use clap::{Args, ValueEnum};
 use opsel_models::{EngineOptions, RopePath};
 use opsel_ops::registry::{self, DeviceEntry};
-use opsel_ops::{Context, ContextOptions, ErrorKind};
+use opsel_ops::{Context, ContextOptions, ErrorKind, Ranks};
 use opsel_proof::{InProcess, Runner, shell_word};
 
 use super::Failure;
@@ -19,10 +19,10 @@ pub(super) struct DeviceFlags {
     pub(super) device: Option<String>,
     /// One of the device's own options, such as index=1
     #[arg(long, global = true, value_name = "K=V", value_parser = key_and_value)]
-    device_opt: Vec<(String, String)>,
+    pub(super) device_opt: Vec<(String, String)>,
     /// Host threads [default: the cores that this process may use]
     #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
-    threads: Option<u16>,
+    pub(super) threads: Option<u16>,
     /// Fail where an op would fall back to the host
     #[arg(long, global = true)]
     strict: bool,
@@ -41,6 +41,14 @@ pub(super) struct DeviceFlags {
     /// Run an architecture that the device does not list
     #[arg(long, global = true)]
     pub(super) allow_unlisted: bool,
+    /// Split the model over the N processes that `mpirun -n N` has started
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    pub(super) tensor_parallel: Option<u16>,
+    /// How long one of those ranks may keep the others waiting
+    #[arg(long, global = true, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u64).range(1..))]
+    pub(super) rank_timeout: u64,
+    #[arg(skip)]
+    pub(super) ranks: Option<Ranks>,
     #[arg(skip)]
     pub(super) runner: Option<&'static dyn Runner>,
 }
@@ -75,6 +83,7 @@ impl DeviceFlags {
         let mut command = format!("{program} {subcommand} --device {}", shell_word(self.device_name()));
         command.extend(self.device_opt.iter().map(|(key, value)| format!(" --device-opt {key}={}", shell_word(value))));
         command.extend(self.threads.map(|threads| format!(" --threads {threads}")));
+        command.extend(self.tensor_parallel.map(|ranks| format!(" --tensor-parallel {ranks}")));
         command
     }
 
@@ -89,6 +98,7 @@ impl DeviceFlags {
         if device == self.device_name() {
             options = self.device_opt.iter().fold(options, |options, (key, value)| options.device_option(key, value));
             options = self.disable.iter().fold(options, ContextOptions::disable);
+            options = self.ranks.iter().cloned().fold(options, ContextOptions::ranks);
         }
         options
     }

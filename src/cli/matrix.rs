@@ -48,8 +48,7 @@ pub(super) fn run(args: &MatrixArgs, flags: &DeviceFlags, out: &mut Output) -> R
         let text = || format!("wrote matrix/lanes.json\nnext: {}{root}\n", flags.command("matrix"));
         return out.result(&json!({ "initialised": true }), text).map(|()| Exit::Done);
     }
-    let matrix = Matrix::open(&args.root)?.runner(flags.runner());
-    let matrix = embedded::FIXTURES.iter().fold(matrix, |matrix, it| matrix.embed(it.name, it.files, it.goldens));
+    let matrix = args.open()?.runner(flags.runner());
     let report = args.run_lanes(&matrix, flags)?;
     let mut wrote = String::new();
     if args.render {
@@ -69,6 +68,11 @@ pub(super) fn run(args: &MatrixArgs, flags: &DeviceFlags, out: &mut Output) -> R
 }
 
 impl MatrixArgs {
+    pub(super) fn open(&self) -> opsel_ops::Result<Matrix> {
+        let embed = |matrix: Matrix, it: &embedded::Fixture| matrix.embed(it.name, it.files, it.goldens);
+        Ok(embedded::FIXTURES.iter().fold(Matrix::open(&self.root)?, embed))
+    }
+
     fn run_lanes(&self, matrix: &Matrix, flags: &DeviceFlags) -> opsel_ops::Result<Option<MatrixReport>> {
         if self.check {
             let is_wanted = |device: &str| flags.device.as_deref().is_none_or(|chosen| chosen == device);

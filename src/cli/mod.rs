@@ -19,6 +19,8 @@ mod ops;
 mod output;
 mod perplexity;
 mod profile;
+#[cfg(feature = "mpi")]
+mod ranks;
 mod record;
 mod run;
 #[cfg(feature = "serve")]
@@ -30,7 +32,7 @@ mod text_file;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::device_flags::DeviceFlags;
 use self::exit::{Exit, Failure};
@@ -88,13 +90,19 @@ struct TimeoutFlag {
 /// A check or a profile runs this executable again, with the same arguments, so that it outlives a device's crash. Whatever `main`
 /// does before this call happens in that process too.
 pub fn main() -> ExitCode {
-    let cli = run::refuse_flag_as_prompt(Cli::command).and_then(|()| Cli::try_parse());
-    let mut cli = cli.unwrap_or_else(|error| exit::on_bad_usage(&error));
+    let matches = run::refuse_flag_as_prompt(Cli::command).and_then(|()| Cli::command().try_get_matches());
+    let matches = matches.unwrap_or_else(|error| exit::on_bad_usage(&error));
+    let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| exit::on_bad_usage(&error));
     output::log_to_stderr();
     let mut out = Output::new(cli.json);
     let is_check =
         matches!(cli.command, Command::Gate(_) | Command::Conform(_) | Command::Diff(_) | Command::Matrix(_));
     out.summarises(is_check);
+    // The launcher ends a job that crashes, and the ranks watch each other for hangs, so a check needs no child.
+    #[cfg(feature = "mpi")]
+    if cli.flags.tensor_parallel.is_some() {
+        return ExitCode::from(ranks::run(cli, &matches, is_check, &mut out));
+    }
     #[cfg(unix)]
     if cli.timeout().is_some_and(|flag| flag.seconds != Some(0)) {
         let code = isolated(&mut cli, is_check, &mut out);
@@ -143,6 +151,7 @@ impl Cli {
 
 fn dispatch(cli: &Cli, out: &mut Output) -> Result<Exit, Failure> {
     absent::refuse(cli.flags.device_name())?;
+    absent::refuse_ranks(cli.flags.tensor_parallel)?;
     match &cli.command {
         Command::Run(args) => run::run(args, &cli.flags, out),
         #[cfg(feature = "serve")]

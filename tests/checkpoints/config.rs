@@ -144,6 +144,18 @@ fn generation_stops_at_an_eos_from_either_file() {
 }
 
 #[test]
+fn greedy_decoding_applies_the_checkpoints_repetition_penalty_unless_a_flag_says_otherwise() {
+    // What transformers generates from this prompt, with penalties of 1 and 1.1.
+    let prompt = [1, 17, 203, 88, 45, 260, 9, 131, 77, 300, 52, 14, 199, 64];
+    let plain = [133, 166, 190, 115, 263, 50, 5, 117, 190, 115, 190, 281, 82, 166, 190, 190];
+    let penalised = [133, 166, 190, 115, 263, 50, 5, 117, 286, 103, 79, 190, 146, 281, 190, 79];
+    let form = Form::of("qwen2").write("generation_config.json", r#"{"repetition_penalty": 1.1}"#);
+    let run = || form.run().prompt_ids(&prompt).args(&["--max-tokens", "16"]);
+    assert_eq!(run().output().token_ids, penalised);
+    assert_eq!(run().args(&["--repetition-penalty", "1"]).output().token_ids, plain);
+}
+
+#[test]
 fn numbers_that_only_python_writes_are_allowed_where_they_have_no_effect() {
     let extras =
         r#"{"loss": NaN, "bounds": [-Infinity, {"high": Infinity}], "limit": 1000000000000000019884624838656,"#;

@@ -14,6 +14,7 @@ mod model_author;
 mod npu;
 mod perplexity;
 mod processes;
+mod ranks;
 mod reports;
 mod repository;
 mod rounding;

@@ -84,7 +84,7 @@ impl SelfAttention {
                 return Err(Error::input(format!("the norm at {site} has {found} weights, expected {expected}")));
             }
         }
-        let fuses_norms = qk_norm.iter().flatten().all(|norm| norm.width() == head_dim);
+        let fuses_norms = qk_norm.iter().flatten().all(|norm| norm.weight.shape().cols() == head_dim);
         parts.retain(|_| fuses_norms);
         let mut rotate_and_cache = None;
         if let Some([Some(q_rope), Some(k_rope)]) =

@@ -2,7 +2,7 @@ use opsel_ops::extended::{ExpertMatmul, ExpertMatmulArgs, MixExperts, MixExperts
 use opsel_ops::{Result, Site, Tensor, Weight};
 
 use super::activation::{Activation, Gate};
-use crate::{Linear, Loader, OpCounts};
+use crate::{Linear, Loader, OpCounts, Reduction};
 
 /// Gated MLPs, of which each token passes the few that a router chooses. The choice stays on the device, and the calls
 /// are the same whatever it is.
@@ -19,6 +19,7 @@ pub struct Mixture {
     mix: Site<MixExperts>,
     normalise: bool,
     scales: Option<Weight>,
+    reduction: Reduction,
 }
 
 impl Mixture {
@@ -69,6 +70,7 @@ impl Mixture {
             mix: loader.site(name("mix"))?,
             normalise,
             scales: None,
+            reduction: Reduction::default(),
         })
     }
 
@@ -88,6 +90,11 @@ impl Mixture {
         Self { scales: Some(scales), ..self }
     }
 
+    /// Says that each rank has only some of every expert's inner features, so that their outputs are summed.
+    pub fn summed(self, reduction: Reduction) -> Self {
+        Self { reduction, ..self }
+    }
+
     /// The block's output for `x`.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         self.forward_routed_by(x, x)
@@ -104,6 +111,6 @@ impl Mixture {
         });
         let outputs = down(&(self.activation)(&gate(x)?, &up(x)?)?)?;
         let mix = MixExpertsArgs::new(&outputs, &logits, ids, self.normalise);
-        self.mix.call(mix.with_sigmoid(bias.is_some()).with_scales(self.scales.as_ref()))
+        self.reduction.forward(self.mix.call(mix.with_sigmoid(bias.is_some()).with_scales(self.scales.as_ref()))?)
     }
 }

@@ -9,6 +9,8 @@ use sha2::{Digest, Sha256};
 
 /// Hashing drops its pages this often, so that it does not leave the whole file resident.
 const SCAN_BYTES: usize = 4 << 20;
+/// A fingerprint takes this much from each end of a tensor.
+const END_BYTES: usize = 2048;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Element {
@@ -103,6 +105,19 @@ impl Tensors {
             }
         }
         format!("{:x}", hash.finalize())
+    }
+
+    /// A hash of every tensor's name, type and shape, and of the bytes at its two ends. It reads next to nothing.
+    pub fn fingerprint(&self) -> String {
+        let mut hash = Sha256::new();
+        for (name, StoredTensor { element, shape, bytes, .. }) in &self.stored {
+            let end = bytes.len().min(END_BYTES);
+            hash.update(
+                [format!("{name} {element} {shape:?}").as_bytes(), &bytes[..end], &bytes[bytes.len() - end..]].concat(),
+            );
+            bytes.release();
+        }
+        format!("{:.16x}", hash.finalize())
     }
 
     pub fn size_in_bytes(&self) -> u64 {

@@ -18,6 +18,12 @@ pub trait Branch: Any + Debug + Send + Sync {
     /// Reads its weights, and returns its forward pass. The calls of that pass must depend on nothing but the step,
     /// since a device may replay them.
     fn load(&self, scope: &Scope<'_>) -> Result<Forward>;
+
+    /// The calls that it makes beside those that it needs when the model is split over ranks, or `None` if it cannot be
+    /// split. It then loads only its [share](crate::Loader::share), and every rank's forward pass gives the whole output.
+    fn calls_when_split(&self) -> Option<OpCounts> {
+        None
+    }
 }
 
 /// The forward pass of a [`Branch`].

@@ -45,7 +45,7 @@ pub(super) fn model(decoder: &Decoder, loader: &Loader<'_>) -> Result<Loaded> {
         last_residual: loader.site(residual)?,
         logit_rows: loader.site("logit_rows")?,
         norm: top.norm(names.final_norm, hidden)?,
-        lm_head: loader.linear("lm_head", head, hidden, decoder.vocab_size)?.for_logits(),
+        lm_head: loader.head("lm_head", &loader.stored_matrix(head, Shape::new(decoder.vocab_size, hidden))?)?,
         logit_scale: Factor::new(loader, "logit_scale", family.logit_scale)?,
         logit_cap: family.logit_cap.map(|cap| loader.site("logit_cap").map(|site| (site, cap as f32))).transpose()?,
     })

@@ -30,9 +30,9 @@ pub mod mlps;
 mod scope;
 mod spec;
 
-use opsel_ops::Result;
+use opsel_ops::{Error, Result};
 
-use crate::{Architecture, Loader, Model, ModelSpec};
+use crate::{Architecture, Loader, Model, ModelSpec, OpCounts};
 pub use branch::{Branch, Forward, Layer, Needs, Pass};
 pub use config::{Decoder, text_config};
 pub use family::{Experts, Family, Names, NormKind, Positions, Qkv, Residual, Up, Windows};
@@ -47,5 +47,19 @@ impl Architecture for Decoder {
 
     fn load(&self, loader: &Loader<'_>) -> Result<Box<dyn Model>> {
         Ok(Box::new(load::model(self, loader)?))
+    }
+
+    fn calls_when_split(&self) -> Result<OpCounts> {
+        let branches = self
+            .layers
+            .iter()
+            .enumerate()
+            .flat_map(|(index, it)| it.branches.iter().map(move |any| (index, &any.branch)));
+        branches.into_iter().try_fold(OpCounts::default(), |counts, (index, branch)| {
+            let kind: String = format!("{branch:?}").chars().take_while(|letter| letter.is_alphanumeric()).collect();
+            let refusal =
+                || Error::input(format!("layer {index} has a {kind}, and only attention, MLPs and mixtures can be"));
+            branch.calls_when_split().map(|own| counts.and(own)).ok_or_else(refusal)
+        })
     }
 }

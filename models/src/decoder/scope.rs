@@ -1,6 +1,7 @@
 //! What a branch loads itself from.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use opsel_ops::{Error, Op, Result, Shape, Site, Weight};
 
@@ -44,6 +45,11 @@ impl Projection {
         let outputs = Vec::from_iter(outputs);
         let pick = |part: &Stored| part.pick_rows(outputs.iter().copied());
         Ok(Self { weight: pick(&self.weight)?, bias: self.bias.as_ref().map(pick).transpose()? })
+    }
+
+    /// The inputs that cannot be cut apart, as [`Stored::grain`] says.
+    pub fn grain(&self) -> usize {
+        self.weight.grain()
     }
 
     /// Cuts its outputs, which repeat parts of these sizes, into a projection for each part. With `[head_dim, head_dim]`
@@ -144,6 +150,19 @@ impl<'a> Scope<'a> {
     /// The branch's last projection, from `inputs` features back to the hidden size.
     pub fn output(&self, site: &str, module: &str, inputs: usize, has_bias: bool) -> Result<Linear> {
         self.linear_of(site, &self.projection(module, inputs, self.hidden_size(), has_bias)?)
+    }
+
+    /// This rank's share of `features`, which can be cut only every `grain`.
+    pub fn own_features(&self, features: usize, grain: usize) -> Result<Range<usize>> {
+        let too_few = || self.error(&format!("has {features} inner features in groups of {grain}, which are too few"));
+        self.loader().share().features(features, grain).ok_or_else(too_few)
+    }
+
+    /// A branch's last projection, of which this rank has only these `inputs`. It holds the sum over the ranks.
+    pub fn summed_output(&self, site: &str, projection: &Projection, inputs: Range<usize>) -> Result<Linear> {
+        let own = Projection { weight: projection.weight.columns(inputs)?, bias: projection.bias.clone() };
+        let reduction = self.loader().reduction(&format!("{}.sum", self.site_name(site)), own.weight.shape().rows())?;
+        Ok(self.linear_of(site, &own)?.summed(reduction))
     }
 
     /// A norm of the family's kind over `len` features.

@@ -42,7 +42,7 @@ impl Engine {
                 "a batch needs the engine to itself: finish or cancel the submitted requests first",
             ));
         }
-        Request::check_all(requests, &self.runner.spec, self.positions())?;
+        Request::check_all(requests, &self.runner.part.spec, self.positions())?;
         let first = self.next_id;
         requests.iter().for_each(|request| self.enqueue(request.clone()));
         self.batch = first..self.next_id;

@@ -100,6 +100,8 @@ pub struct Usage {
     pub logits_passes: u64,
     /// The bytes that the engine asked to download: ids, and logits for log-probs or sampling.
     pub bytes_requested: u64,
+    /// The bytes that it and its model declare for the other ranks.
+    pub bytes_for_peers: u64,
     /// The most KV blocks in use at once. A block stands for its tokens in all layers that share a window.
     pub peak_kv_blocks: usize,
     /// Prompt tokens that requests did not compute, since others had.

@@ -6,6 +6,7 @@ mod event;
 mod memory;
 mod options;
 mod plan;
+mod ranks;
 mod request;
 mod runner;
 mod sampler;
@@ -25,6 +26,8 @@ use memory::Layout;
 pub use options::EngineOptions;
 pub use plan::Capacity;
 use plan::Plan;
+pub use ranks::{Duty, Follower, Load, agree};
+use ranks::{Leader, Part};
 pub use request::Request;
 use runner::{Loaded, PassOutput, Runner};
 pub use sampler::{Constraint, Penalties, Sampling};
@@ -38,6 +41,8 @@ pub use stop_strings::StopStrings;
 pub struct Engine {
     scheduler: Scheduler,
     runner: Runner,
+    /// When the model is split over ranks.
+    leader: Option<Leader>,
     /// What it was loaded with, and for.
     options: EngineOptions,
     plan: Plan,
@@ -60,8 +65,14 @@ impl Engine {
         capacity: impl Into<Capacity<'a>>,
     ) -> Result<Self> {
         prepare_device(context, checkpoint, options)?;
-        let plan = Plan::new(context, checkpoint, options, capacity.into())?;
-        Self::assemble(context, checkpoint, options, plan, Loaded::new(context, checkpoint, options, &|| Ok(()))?)
+        let part = Part::new(context, checkpoint)?;
+        let plan = Plan::new(context, checkpoint, options, &part, capacity.into())?;
+        let (leader, runner) = match context.ranks() {
+            Some(ranks) => Leader::load(ranks, (context, checkpoint, options), part, &plan)
+                .map(|(it, runner)| (Some(it), runner))?,
+            None => (None, Runner::load(context, checkpoint, options, part, &plan)?),
+        };
+        Ok(Self::assemble(options, plan, runner, leader))
     }
 
     /// Like [`Engine::load`], with the work made by `prepare` on another thread while the weights load: parsing a
@@ -72,49 +83,41 @@ impl Engine {
         options: &EngineOptions,
         prepare: impl FnOnce() -> Result<Vec<Request>> + Send,
     ) -> Result<(Self, Vec<Request>)> {
+        if context.ranks().is_some() {
+            // The other ranks need the plan before they load.
+            return prepare().and_then(|work| Ok((Self::load(context, checkpoint, options, &work)?, work)));
+        }
         prepare_device(context, checkpoint, options)?;
+        let part = Part::new(context, checkpoint)?;
         thread::scope(|scope| {
             let worker = RefCell::new(Some(scope.spawn(prepare)));
             let planned = OnceCell::new();
             let collect = |wait: bool| {
                 if let Some(worker) = worker.borrow_mut().take_if(|worker| wait || worker.is_finished()) {
                     let work = worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-                    let plan = Plan::new(context, checkpoint, options, Capacity::from(&work))?;
+                    let plan = Plan::new(context, checkpoint, options, &part, Capacity::from(&work))?;
                     planned.get_or_init(|| (plan, work));
                 }
                 Ok(())
             };
-            let loaded = Loaded::new(context, checkpoint, options, &|| collect(false))?;
+            let loaded = Loaded::new(context, checkpoint, options, part.share, &|| collect(false))?;
             collect(true)?;
             let (plan, work) = planned.into_inner().ok_or_else(|| Error::input("the work was refused"))?;
-            Ok((Self::assemble(context, checkpoint, options, plan, loaded)?, work))
+            let runner = Runner::new(context, options, part, &plan, loaded)?;
+            Ok((Self::assemble(options, plan, runner, None), work))
         })
     }
 
-    fn assemble(
-        context: &Context,
-        checkpoint: &Checkpoint,
-        options: &EngineOptions,
-        plan: Plan,
-        loaded: Loaded,
-    ) -> Result<Self> {
-        let runner = Runner::new(context, checkpoint.spec(), options, &plan, loaded)?;
+    fn assemble(options: &EngineOptions, plan: Plan, runner: Runner, leader: Option<Leader>) -> Self {
         let scheduler = Scheduler::new(plan.policy, &plan.layout, &runner.rope_switches(), Usage::default());
-        Ok(Self {
-            scheduler,
-            runner,
-            options: options.clone(),
-            layout: plan.layout.clone(),
-            plan,
-            next_id: 0,
-            batch: 0..0,
-        })
+        let (options, layout) = (options.clone(), plan.layout.clone());
+        Self { scheduler, runner, leader, options, layout, plan, next_id: 0, batch: 0..0 }
     }
 
     /// Queues a request, and returns the id that its events will have. An error refuses this request alone.
     pub fn submit(&mut self, request: Request) -> Result<usize> {
         self.abandon_batch();
-        Request::check_all(slice::from_ref(&request), &self.runner.spec, self.positions())?;
+        Request::check_all(slice::from_ref(&request), &self.runner.part.spec, self.positions())?;
         self.enqueue(request);
         Ok(self.next_id - 1)
     }
@@ -149,13 +152,13 @@ impl Engine {
 
     /// The model's declared calls, on the RoPE path that was asked for, with the engine's own.
     pub fn op_counts(&self) -> &OpCounts {
-        &self.runner.spec.op_counts
+        &self.runner.part.spec.op_counts
     }
 
     /// What it has done so far.
     pub fn usage(&self) -> Usage {
-        let Usage { forward_passes, logits_passes, bytes_requested, .. } = self.runner.usage;
-        Usage { forward_passes, logits_passes, bytes_requested, ..self.scheduler.usage() }
+        let Usage { forward_passes, logits_passes, bytes_requested, bytes_for_peers, .. } = self.runner.usage;
+        Usage { forward_passes, logits_passes, bytes_requested, bytes_for_peers, ..self.scheduler.usage() }
     }
 
     /// What it holds now.
@@ -172,7 +175,7 @@ impl Engine {
     ) -> Result<()> {
         let options = change(self.options.clone());
         options.check_sizes()?;
-        let (mut policy, mut layout) = (options.policy(&self.runner.spec), self.plan.layout.clone());
+        let (mut policy, mut layout) = (options.policy(&self.runner.part.spec), self.plan.layout.clone());
         if layout.state_slots > 0 {
             policy.max_batch = policy.max_batch.min(layout.state_slots / 2);
         }
@@ -189,7 +192,7 @@ impl Engine {
     }
 
     fn enqueue(&mut self, request: Request) {
-        self.scheduler.submit(Live::new(self.next_id, request, &self.runner.spec));
+        self.scheduler.submit(Live::new(self.next_id, request, &self.runner.part.spec));
         self.next_id += 1;
     }
 
@@ -207,14 +210,21 @@ impl Engine {
 
     fn run_pass(&mut self) -> Result<()> {
         let Some(pass) = self.scheduler.plan()? else { return Ok(()) };
-        let PassOutput { argmax, logits } = self.runner.run(&pass)?;
+        let PassOutput { argmax, logits } = match &self.leader {
+            Some(leader) => leader.run(&mut self.runner, &pass)?,
+            None => self.runner.run(&pass, pass.needs_logits)?,
+        };
         let (logits, len) =
-            (logits.as_ref().map(|logits| logits.floats()).unwrap_or_default(), self.runner.spec.vocab_size);
+            (logits.as_ref().map(|logits| logits.floats()).unwrap_or_default(), self.runner.part.spec.vocab_size);
         let row = |row: usize| Row {
             argmax: argmax[row],
             logits: logits.get(row * len..(row + 1) * len).unwrap_or_default(),
         };
-        self.scheduler.absorb(row).iter().try_for_each(|place| self.runner.clear(place))
+        for place in self.scheduler.absorb(row) {
+            self.leader.iter().try_for_each(|leader| leader.clear(place))?;
+            self.runner.clear(place)?;
+        }
+        Ok(())
     }
 
     fn restart(&mut self, policy: Policy) {
@@ -224,6 +234,10 @@ impl Engine {
 
 fn prepare_device(context: &Context, checkpoint: &Checkpoint, options: &EngineOptions) -> Result<()> {
     options.check(context, checkpoint.architecture())?;
+    require_f32(context, checkpoint)
+}
+
+fn require_f32(context: &Context, checkpoint: &Checkpoint) -> Result<()> {
     let needs_f32 = checkpoint.spec().kv_layers.iter().any(|layer| layer.f32);
     if needs_f32 { context.require_f32(checkpoint.architecture()) } else { Ok(()) }
 }

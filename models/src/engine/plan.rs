@@ -1,8 +1,10 @@
 //! Sizes the pools and the RoPE tables from a capacity, and refuses what cannot fit.
 
 use opsel_ops::{Context, Error, Result};
+use serde::{Deserialize, Serialize};
 
 use super::memory::{Layout, Paging};
+use super::ranks::Part;
 use super::scheduler::Policy;
 use super::{EngineOptions, Request};
 use crate::{Checkpoint, Loader, ModelSpec, RopePath};
@@ -43,6 +45,7 @@ impl<'a, T: AsRef<[Request]> + ?Sized> From<&'a T> for Capacity<'a> {
     }
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Plan {
     /// The length of the longest sequence.
     pub positions: usize,
@@ -56,9 +59,10 @@ impl Plan {
         context: &Context,
         checkpoint: &Checkpoint,
         options: &EngineOptions,
+        part: &Part,
         capacity: Capacity<'_>,
     ) -> Result<Self> {
-        let (spec, block_size) = (checkpoint.spec(), context.kv_block_size());
+        let (spec, block_size) = (&part.spec, context.kv_block_size());
         let mut policy = options.policy(spec);
         let positions = match capacity.need {
             Need::Positions(positions) => positions.min(spec.max_positions),
@@ -92,7 +96,7 @@ impl Plan {
             }
             (longest, _) => plan.positions = longest,
         }
-        plan.fit(context, checkpoint, options, capacity).map(|()| plan)
+        plan.fit(context, checkpoint, options, part, capacity).map(|()| plan)
     }
 
     fn wanted_blocks(&self, spec: &ModelSpec, capacity: Capacity<'_>, paging: Paging) -> usize {
@@ -120,9 +124,10 @@ impl Plan {
         context: &Context,
         checkpoint: &Checkpoint,
         options: &EngineOptions,
+        part: &Part,
         capacity: Capacity<'_>,
     ) -> Result<()> {
-        let (spec, positions) = (checkpoint.spec(), self.positions);
+        let (spec, positions) = (&part.spec, self.positions);
         let memory = context.memory_bytes().unwrap_or_else(host_bytes) as f64;
         let largest_buffer = context.largest_buffer_bytes().map_or(f64::INFINITY, |bytes| bytes as f64);
         let head_dim = spec.kv_layers.iter().map(|layer| layer.head_dim).max().unwrap_or(0);
@@ -131,7 +136,8 @@ impl Plan {
             RopePath::Direct => 0.0,
         };
         let slot: f64 = spec.state_layers.iter().map(|shape| (shape.elements() * size_of::<f32>()) as f64).sum();
-        let (weights, state) = (weights_bytes(context, checkpoint)? as f64, slot * self.layout.state_slots as f64);
+        let (weights, state) =
+            (weights_bytes(context, checkpoint, part)? as f64, slot * self.layout.state_slots as f64);
         let left = memory - weights - table - state;
         let share = if matches!(capacity.need, Need::Positions(_)) { DEFAULT_SHARE } else { 1.0 };
         let (kv, keys) = loop {
@@ -187,8 +193,11 @@ fn host_bytes() -> u64 {
 }
 
 /// What the weights will take on the device, from the formats and roles in which the model asks for them.
-fn weights_bytes(context: &Context, checkpoint: &Checkpoint) -> Result<u64> {
-    context.plan_weights(checkpoint.vocab_size(), |dry| {
-        checkpoint.definition().load(&Loader::new(dry, checkpoint, RopePath::Direct, &|| Ok(())).dry()).map(drop)
+fn weights_bytes(context: &Context, checkpoint: &Checkpoint, part: &Part) -> Result<u64> {
+    context.plan_weights(part.tokens.len(), |dry| {
+        checkpoint
+            .definition()
+            .load(&Loader::new(dry, checkpoint, RopePath::Direct, &|| Ok(())).dry().with_share(part.share))
+            .map(drop)
     })
 }

@@ -9,9 +9,10 @@ use opsel_ops::{
 
 use super::memory::Place;
 use super::plan::Plan;
+use super::ranks::Part;
 use super::scheduler::Pass;
 use super::{EngineOptions, Usage};
-use crate::{Checkpoint, LayerState, Loader, Model, ModelSpec, Rope};
+use crate::{Checkpoint, LayerState, Loader, Model, Rope, Share};
 
 /// A model whose weights are on the device, and whose caches and tables have no size yet.
 pub(super) struct Loaded {
@@ -26,9 +27,10 @@ impl Loaded {
         context: &Context,
         checkpoint: &Checkpoint,
         options: &EngineOptions,
+        share: Share,
         proceed: &dyn Fn() -> Result<()>,
     ) -> Result<Self> {
-        let loader = Loader::new(context, checkpoint, options.rope, proceed);
+        let loader = Loader::new(context, checkpoint, options.rope, proceed).with_share(share);
         let (model, (ropes, states)) = (checkpoint.definition().load(&loader)?, loader.into_unsized());
         Ok(Self { model, ropes, states })
     }
@@ -41,11 +43,11 @@ pub(super) struct Runner {
     caches: Vec<KvCache>,
     argmax: Site<GreedyArgmax>,
     /// With the engine's own calls among its counts.
-    pub spec: ModelSpec,
+    pub part: Part,
     /// Only the counts of passes.
     pub usage: Usage,
     /// Last, so that the device outlives what is on it.
-    context: Context,
+    pub context: Context,
 }
 
 /// What a pass sends to the host, with a row for each token that needs logits.
@@ -56,17 +58,29 @@ pub(super) struct PassOutput {
 }
 
 impl Runner {
+    pub fn load(
+        context: &Context,
+        checkpoint: &Checkpoint,
+        options: &EngineOptions,
+        part: Part,
+        plan: &Plan,
+    ) -> Result<Self> {
+        let loaded = Loaded::new(context, checkpoint, options, part.share, &|| Ok(()))?;
+        Self::new(context, options, part, plan, loaded)
+    }
+
     pub fn new(
         context: &Context,
-        spec: &ModelSpec,
         options: &EngineOptions,
+        mut part: Part,
         plan: &Plan,
         loaded: Loaded,
     ) -> Result<Self> {
         loaded.ropes.iter().try_for_each(|rope| rope.build_tables(plan.positions))?;
         let second_tables = loaded.ropes.iter().filter(|rope| rope.has_second_table(plan.positions)).count();
-        let mut spec = spec.clone();
-        let own_calls = spec.op_counts.per_logits_pass::<GreedyArgmax>(1).at_set_up::<RopeCosSinCache>(second_tables);
+        let spec = &mut part.spec;
+        let own_calls =
+            spec.op_counts.clone().per_logits_pass::<GreedyArgmax>(1).at_set_up::<RopeCosSinCache>(second_tables);
         spec.op_counts = own_calls.only_on(options.rope);
 
         for (state, &shape) in loaded.states.iter().zip(&spec.state_layers) {
@@ -78,7 +92,7 @@ impl Runner {
         });
         let (caches, argmax) = (caches.collect::<Result<_>>()?, context.site("argmax")?);
         let (replayer, usage) = Default::default();
-        Ok(Self { replayer, loaded, caches, argmax, spec, usage, context: context.clone() })
+        Ok(Self { replayer, loaded, caches, argmax, part, usage, context: context.clone() })
     }
 
     /// The lengths past which a sequence turns by other frequencies, in order.
@@ -86,12 +100,13 @@ impl Runner {
         Rope::switches(&self.loaded.ropes)
     }
 
-    pub fn run(&mut self, &Pass { ref step, rope_switch, needs_logits }: &Pass) -> Result<PassOutput> {
-        let Self { replayer, loaded: Loaded { model, ropes, .. }, caches, argmax, spec, usage, context } = self;
+    /// With `needs_logits` those come to the host, whether or not the pass's sequences need them.
+    pub fn run(&mut self, &Pass { ref step, rope_switch, .. }: &Pass, needs_logits: bool) -> Result<PassOutput> {
+        let Self { replayer, loaded: Loaded { model, ropes, .. }, caches, argmax, part, usage, context } = self;
         ropes.iter().for_each(|rope| rope.turn_as_past(rope_switch));
         let forward = || {
             let (logits, rows) = (model.forward(step, caches)?, step.logit_rows().len());
-            let (found, expected) = (logits.as_ref().map(|x| x.shape()), Shape::new(rows, spec.vocab_size));
+            let (found, expected) = (logits.as_ref().map(|x| x.shape()), Shape::new(rows, part.tokens.len()));
             if found != (rows > 0).then_some(expected) {
                 let found = found.map_or("none".to_owned(), |shape| shape.to_string());
                 return Err(Error::input(format!("the model's logits are {found}, but the step asks for {expected}")));
@@ -116,8 +131,8 @@ impl Runner {
     }
 
     /// Fills a place with zeros in every layer.
-    pub fn clear(&self, place: &Place) -> Result<()> {
-        match *place {
+    pub fn clear(&self, place: Place) -> Result<()> {
+        match place {
             Place::Block { group, block } => {
                 let mut caches = self.caches.iter().filter(|cache| cache.group() == group);
                 caches.try_for_each(|cache| self.context.clear_block(cache, block))

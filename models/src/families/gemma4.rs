@@ -10,7 +10,7 @@ use crate::decoder::mlps::{Dense, Sparse};
 use crate::decoder::{
     Branch, Decoder, Experts, Forward, Layer, LayerConfig, LayerInputs, Needs, NormKind, Scope, Windows, text_config,
 };
-use crate::{Config, register_architecture};
+use crate::{Config, OpCounts, register_architecture};
 
 register_architecture!("Gemma4ForCausalLM", "gemma4_text", text);
 register_architecture!("Gemma4ForConditionalGeneration", "gemma4", |config| text(&text_config(config, true)?));
@@ -129,6 +129,10 @@ impl Branch for DenseAndSparse {
     fn needs(&self) -> Needs {
         let mixture = Mixture::op_counts(self.sparse.activation, false);
         self.dense.needs().and(mixture.per_pass::<RmsNorm>(4).per_pass::<Add>(1))
+    }
+
+    fn calls_when_split(&self) -> Option<OpCounts> {
+        Some(self.dense.calls_when_split()?.and(self.sparse.calls_when_split()?))
     }
 
     fn load(&self, scope: &Scope<'_>) -> Result<Forward> {

@@ -1,5 +1,6 @@
 //! The parts that models are composed of. Each is a call site together with its weight.
 
+mod collectives;
 mod recurrent;
 mod rope;
 mod rope_config;
@@ -12,6 +13,8 @@ use opsel_ops::{
 
 use crate::decoder::NormKind;
 use crate::{KvSpec, OpCounts};
+pub use collectives::Reduction;
+pub(crate) use collectives::WholeRows;
 pub use recurrent::{CausalConvolution, LayerState};
 pub use rope::{Rope, RopePath, Rotary};
 pub use rope_config::RopeConfig;
@@ -39,11 +42,12 @@ pub struct Linear {
     pub(crate) weight: Weight,
     bias: Option<Bias>,
     makes_logits: bool,
+    reduction: Reduction,
 }
 
 impl Linear {
     pub(crate) fn new(site: Site<Matmul>, weight: Weight, bias: Option<Bias>) -> Self {
-        Self { site, weight, bias, makes_logits: false }
+        Self { site, weight, bias, makes_logits: false, reduction: Reduction::default() }
     }
 
     /// The calls of a layer with a `bias` or without.
@@ -56,10 +60,16 @@ impl Linear {
         Self { makes_logits: true, ..self }
     }
 
+    /// Says that each rank has only some of its inputs, so that their products are summed before the bias.
+    pub fn summed(self, reduction: Reduction) -> Self {
+        Self { reduction, ..self }
+    }
+
     /// `x · Wᵀ + bias`.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let args = MatmulArgs::new(x, &self.weight);
-        let mut product = self.site.call(if self.makes_logits { args.for_logits() } else { args })?;
+        let product = self.site.call(if self.makes_logits { args.for_logits() } else { args })?;
+        let mut product = self.reduction.forward(product)?;
         self.add_bias(&mut product).map(|()| product)
     }
 
@@ -99,6 +109,8 @@ pub struct Norm {
     pub(crate) name: String,
     pub(crate) weight: Weight,
     pub(crate) epsilon: f32,
+    /// For a norm over the columns of all ranks.
+    pub(crate) across_ranks: Option<Box<WholeRows>>,
 }
 
 enum NormSite {
@@ -120,7 +132,7 @@ impl Norm {
             Some(bias) => NormSite::Layer(context.site(name)?, Box::new(bias)),
             None => NormSite::Rms(context.site(name)?),
         };
-        Ok(Self { site, name: name.to_owned(), weight, epsilon })
+        Ok(Self { site, name: name.to_owned(), weight, epsilon, across_ranks: None })
     }
 
     /// The call of a norm of this kind.
@@ -133,6 +145,13 @@ impl Norm {
 
     /// `x`, normalised and scaled.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        match &self.across_ranks {
+            Some(rows) => rows.around(x, |whole| self.of_whole(whole)),
+            None => self.of_whole(x),
+        }
+    }
+
+    fn of_whole(&self, x: &Tensor) -> Result<Tensor> {
         match &self.site {
             NormSite::Rms(site) => site.call(RmsNormArgs::new(x, &self.weight, self.epsilon)),
             NormSite::Layer(site, bias) => site.call(LayerNormArgs::new(x, &self.weight, bias, self.epsilon)),
@@ -140,7 +159,7 @@ impl Norm {
     }
 
     pub(crate) fn width(&self) -> usize {
-        self.weight.shape().cols()
+        self.across_ranks.as_ref().map_or(self.weight.shape().cols(), |rows| rows.own.len())
     }
 
     pub(crate) fn rms_site(&self) -> Option<&Site<RmsNorm>> {

@@ -79,6 +79,7 @@ pub fn run_case(
         let ended = without_panic(|| (case.body)(&mut trial));
         let unchecked = (trial.checks == 0).then(|| "the case checked no call".to_owned());
         drop(trial);
+        context.0.peers.known.take();
         if let Some(error) = ended.as_ref().err().map(Error::to_string).or(unchecked) {
             finding.note(Outcome::Error(error));
         }

@@ -9,6 +9,7 @@ mod ggml;
 mod inputs;
 mod memory;
 mod paging;
+mod ranks;
 pub(crate) mod shadow;
 mod state;
 mod tolerance;

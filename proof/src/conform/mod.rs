@@ -8,9 +8,10 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use opsel_ops::conformance::Case;
+use opsel_ops::extended::is_collective;
 use opsel_ops::registry::{self, OpEntry};
 use opsel_ops::unstable::{LACKS_FEATURE, Settings, exported_case, run_case};
-use opsel_ops::{Context, ContextOptions, HostTensor, Platform, Result, Shape};
+use opsel_ops::{Context, ContextOptions, Error, HostTensor, Platform, Result, Shape};
 
 pub(crate) use self::attempt::outlive;
 pub use self::attempt::{Attempt, Extent, InProcess, Runner};
@@ -18,6 +19,7 @@ pub use self::report::{CaseResult, CaseStatus, ConformReport};
 use crate::bias::Biases;
 use crate::export::WrongCall;
 use crate::file::error_in;
+use crate::ranks::{Errand, problems_of_others};
 use crate::verdict::require_own_providers;
 use crate::{Verdict, export, shell_option, shell_word};
 
@@ -103,8 +105,24 @@ impl ConformOptions {
 }
 
 /// Runs the cases on every available provider of the device, not only on the one that the selector would pick.
+///
+/// On a context with ranks, it runs the cases of the collectives, on every rank at once.
 pub fn conform(context: &Context, options: &ConformOptions) -> Result<ConformReport> {
-    let (all, runner) = (options.cases()?, options.runner.unwrap_or(&InProcess));
+    let Some(ranks) = context.ranks() else { return on_this_rank(context, options) };
+    options.cases()?;
+    let ConformOptions { op, case, seed, large, .. } = options.clone();
+    Errand::Conform { op, case, seed, large }.send(context)?;
+    let report = on_this_rank(context, options).inspect_err(|_| ranks.fall_out_of_step())?;
+    if report.failed > 0 {
+        ranks.fall_out_of_step();
+        return Ok(report);
+    }
+    problems_of_others(context).pop().map_or(Ok(report), |problem| Err(Error::device(problem)))
+}
+
+pub(crate) fn on_this_rank(context: &Context, options: &ConformOptions) -> Result<ConformReport> {
+    let (mut all, runner) = (options.cases()?, options.runner.unwrap_or(&InProcess));
+    all.retain(|(op, _)| context.ranks().is_none() || is_collective(op.name()));
     require_own_providers(context)?;
     let (mut report, statuses) = (ConformReport::empty(context), context.providers());
     let is_slow = report.info.platform == Platform::Simulator;

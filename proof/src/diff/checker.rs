@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
+use opsel_ops::extended::is_collective;
 use opsel_ops::unstable::{Archive, InspectCall, ShadowKv, bias_of};
 use opsel_ops::{CallEvent, Error, HOST_PROVIDER, Observer, Result, Shape};
 
@@ -24,11 +25,15 @@ pub(super) struct Findings {
 }
 
 #[derive(Default)]
-pub(super) struct Checker(RefCell<Findings>);
+pub(crate) struct Checker(RefCell<Findings>);
 
 impl Checker {
     pub(super) fn end_set_up(&self) {
         self.0.borrow_mut().sequence.clear();
+    }
+
+    pub(crate) fn first_wrong(&self) -> Option<CheckedCall> {
+        self.0.borrow().first_wrong.clone()
     }
 
     pub(super) fn take(&self) -> Findings {
@@ -38,6 +43,10 @@ impl Checker {
 
 impl Observer for Checker {
     fn observe(&self, call: &CallEvent<'_>) -> Result<()> {
+        // Its reference needs the other ranks' inputs. A wrong one shows in the run that follows, and in `conform`.
+        if is_collective(call.op()) {
+            return Ok(());
+        }
         let findings = &mut *self.0.borrow_mut();
         *if call.provider() == HOST_PROVIDER { &mut findings.fallbacks } else { &mut findings.calls } += 1;
         call.wait()?;

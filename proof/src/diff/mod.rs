@@ -14,7 +14,7 @@ use opsel_ops::conformance::Outcome;
 use opsel_ops::unstable::{InspectContext, Settings, exported_case, run_case};
 use opsel_ops::{Context, ContextOptions, REFERENCE_DEVICE, Result, registry};
 
-use self::checker::Checker;
+pub(crate) use self::checker::Checker;
 pub use self::free_run::FreeRun;
 use self::free_run::FreeRunner;
 pub use self::layers::LayerError;
@@ -22,6 +22,7 @@ use self::layers::Residuals;
 pub use self::report::{CheckedCall, DiffReport};
 use self::work::{Order, Work};
 use crate::export::WrongCall;
+use crate::ranks::Errand;
 use crate::verdict::require_own_providers;
 use crate::{Verdict, prompts};
 
@@ -29,7 +30,7 @@ use crate::{Verdict, prompts};
 pub(crate) fn first_wrong_call<T>(context: &Context, work: impl FnOnce() -> T) -> Option<CheckedCall> {
     let checker = Rc::new(Checker::default());
     context.observing(vec![checker.clone()], work);
-    checker.take().first_wrong
+    checker.first_wrong()
 }
 
 /// The gate's long prompt for this checkpoint, which has up to 320 tokens.
@@ -63,9 +64,11 @@ pub fn diff(
     context.observe(Vec::new())?;
     let (checker, residuals) = (Rc::new(Checker::default()), Rc::new(Residuals::default()));
     let run = context.observing(vec![checker.clone(), residuals.clone()], || {
+        Errand::CheckCalls(true).send(context)?;
         let mut engine = Engine::load(context, checkpoint, options, requests)?;
         checker.end_set_up();
         let (work, tokens) = Work::first_run(&mut engine, requests)?;
+        Errand::CheckCalls(false).send(context)?;
         Result::<_>::Ok((engine, work, tokens))
     });
     let found = checker.take();

@@ -13,7 +13,7 @@ use std::path::Path;
 
 use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
 use opsel_ops::unstable::InspectContext;
-use opsel_ops::{Context, Error, Precision, REFERENCE_DEVICE, Result};
+use opsel_ops::{Context, Error, Precision, REFERENCE_DEVICE, Ranks, Result};
 
 pub use self::diagnosis::Diagnosis;
 use self::diagnosis::Failure;
@@ -68,7 +68,7 @@ pub fn gate(
     let mut engine = Engine::load(context, checkpoint, options, &forced(&prompts))?;
     let mut results = Phase::OneAtATime.run(&mut engine, &prompts)?;
     let (stats, precision, info) = (context.stats(), context.precision(), context.info());
-    let prove = |engine: &Engine| BackendProof::new(engine.op_counts(), engine.usage(), &context.stats());
+    let prove = |engine: &Engine| BackendProof::of(engine, context);
     let mut proof = prove(&engine);
     let settle = |phase: Phase, engine: &mut Engine, results: &mut [PromptResult]| {
         reconsider((context, checkpoint, options), &prompts, results, || phase.run(engine, &prompts))
@@ -122,6 +122,7 @@ pub fn gate(
         architecture: checkpoint.architecture(),
         device: context.device_name(),
         info,
+        ranks: context.ranks().map_or(1, Ranks::size),
         oracle: oracle.to_owned(),
         oracle_version: oracle_version.to_owned(),
         prompts: results.len(),
@@ -174,7 +175,7 @@ pub fn bootstrap(
     let lane = lane_name(context);
     let file = pair::write_free_run(folder, &lane, &free_run(&mut engine, &requests)?)?;
     let stats = context.stats();
-    let proof = BackendProof::new(engine.op_counts(), engine.usage(), &stats);
+    let proof = BackendProof::of(&engine, context);
     Ok(Bootstrap { verdict: Verdict::NotGated, lane, file, proof, stats })
 }
 

@@ -30,6 +30,8 @@ pub struct GateReport {
     /// What really ran the work.
     #[serde(flatten)]
     pub info: DeviceInfo,
+    /// The ranks that the model was split over.
+    pub ranks: usize,
     /// Who made the goldens: `transformers`, or `reference` when none were given.
     pub oracle: String,
     /// The oracle's version.
@@ -136,6 +138,9 @@ impl fmt::Display for GateReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { architecture, device, info, precision, prompts, passed, strict, near_tie, divergent, .. } = self;
         writeln!(f, "gate of {architecture} on `{device}`, on {} ({})", info.runs_on, info.platform)?;
+        if self.ranks > 1 {
+            writeln!(f, "split over {} ranks", self.ranks)?;
+        }
         if self.oracle == REFERENCE_DEVICE {
             writeln!(f, "oracle: the reference device, which checks the providers but not the model's wiring")?;
         } else {

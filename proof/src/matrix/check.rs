@@ -104,6 +104,13 @@ impl Matrix {
     ) -> Result<Result<(ContextOptions, Evidence), String>> {
         let given = given.filter(|given| given.device_options().is_empty() || *given.device_options() == lane.options);
         let Some(given) = given else { return Ok(Err("not asked for".to_owned())) };
+        if given.rank_count() != lane.ranks() {
+            return Ok(Err(format!(
+                "its number of ranks is {}, and this run has {}",
+                lane.ranks(),
+                given.rank_count()
+            )));
+        }
         if registry::devices().iter().all(|device| device.name() != lane.device) {
             return Ok(Err(format!("this program has no device `{}`", lane.device)));
         }
@@ -114,7 +121,7 @@ impl Matrix {
                 opened => opened?,
             };
         let platform = context.info().platform;
-        let is_here = lane.runs(&lane.device, &lane.options, platform)
+        let is_here = lane.runs(&lane.device, &lane.options, lane.ranks(), platform)
             && evidence.as_ref().is_none_or(|stored| stored.info.platform == platform);
         let opened = match is_here {
             true => Ok((options, Evidence::new(lane, &context, self.sources_sha256(lane)?))),

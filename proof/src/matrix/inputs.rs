@@ -78,6 +78,12 @@ impl Matrix {
         })
     }
 
+    /// The checkpoint of the plan's model of this name, for a rank that [follows](crate::follow) a lane.
+    pub fn checkpoint(&self, name: &str) -> Result<Checkpoint> {
+        let model = self.plan.models.iter().find(|model| model.name == name);
+        Ok(self.open_model(model.ok_or_else(|| Error::input(format!("the plan has no model `{name}`")))?)?.0)
+    }
+
     pub(super) fn open_model(&self, model: &Model) -> Result<(Checkpoint, Goldens)> {
         let Some(goldens) = &model.goldens else {
             let Embedded { files, goldens, .. } = self.embedded_for(model)?;

@@ -1,13 +1,14 @@
 //! `matrix/lanes.json`: the matrix's rows and columns.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use opsel_ops::{Platform, Result};
 use serde::{Deserialize, Deserializer};
 
 use crate::file::{error_in, read_versioned};
-use crate::lane::lane_name_on;
+use crate::lane::{lane_name_on, with_ranks};
 use crate::{KnownFailures, shell_word};
 
 pub(super) const FILE: &str = "matrix/lanes.json";
@@ -53,6 +54,8 @@ pub(super) struct Lane {
     /// The device's own options.
     #[serde(default)]
     pub(super) options: Options,
+    /// The ranks that its models are split over, if they are.
+    ranks: Option<NonZeroUsize>,
     /// The folders and files of its provider and sys crates.
     pub(super) sources: Vec<String>,
     /// The models that it gates, or all of them.
@@ -104,7 +107,7 @@ impl Plan {
         }
         let is_alike = |other: &&Lane| {
             [Platform::Hardware, Platform::Simulator].into_iter().any(|platform| {
-                lane.runs(&lane.device, &lane.options, platform) && other.runs(&lane.device, &lane.options, platform)
+                [lane, other].iter().all(|it| it.runs(&lane.device, &lane.options, lane.ranks(), platform))
             })
         };
         if let Some(other) = earlier.iter().find(is_alike) {
@@ -137,21 +140,30 @@ impl Plan {
 impl Lane {
     /// Whether this is the lane of a device that is open with these options. A lane with options may have any name, and
     /// is a simulator's when that starts as a simulator's does.
-    pub(super) fn runs(&self, device: &str, options: &Options, platform: Platform) -> bool {
+    pub(super) fn runs(&self, device: &str, options: &Options, ranks: usize, platform: Platform) -> bool {
         let is_named_for_platform = match options.is_empty() {
-            true => self.name == lane_name_on(device, platform),
+            true => self.name == with_ranks(lane_name_on(device, platform), ranks),
             false => {
                 self.name.starts_with(&lane_name_on(device, Platform::Simulator)) == (platform == Platform::Simulator)
             }
         };
-        self.device == device && self.options == *options && is_named_for_platform
+        self.device == device && self.options == *options && self.ranks() == ranks && is_named_for_platform
+    }
+
+    pub(super) fn ranks(&self) -> usize {
+        self.ranks.map_or(1, NonZeroUsize::get)
     }
 
     /// The command that records it.
     pub(super) fn command(&self) -> String {
         let option =
             |(key, value): (&String, &String)| format!(" --device-opt {}={}", shell_word(key), shell_word(value));
-        format!("matrix --device {}{}", shell_word(&self.device), self.options.iter().map(option).collect::<String>())
+        let ranks = (self.ranks() > 1).then(|| format!(" --tensor-parallel {}", self.ranks()));
+        format!(
+            "matrix --device {}{}",
+            shell_word(&self.device),
+            String::from_iter(self.options.iter().map(option).chain(ranks))
+        )
     }
 
     pub(super) fn known_case(&self, op: &str, case: &str, provider: &str) -> Option<&str> {

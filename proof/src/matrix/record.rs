@@ -14,6 +14,7 @@ use super::{EVIDENCE, Matrix, MatrixReport};
 use crate::conform::outlive;
 use crate::file::error_in;
 use crate::quote::one_line;
+use crate::ranks::Errand;
 use crate::verdict::require_own_providers;
 use crate::{ConformOptions, Verdict, conform, gate, lane_name};
 
@@ -60,7 +61,9 @@ impl Matrix {
         let context = Context::open(options)?;
         require_own_providers(&context)?;
         let (device, given) = (context.device_name(), options.device_options());
-        let Some(lane) = self.plan.lanes.iter().find(|lane| lane.runs(device, given, context.info().platform)) else {
+        let Some(lane) =
+            self.plan.lanes.iter().find(|lane| lane.runs(device, given, options.rank_count(), context.info().platform))
+        else {
             let with = if given.is_empty() { String::new() } else { format!(" with the `options` {given:?}") };
             let name = lane_name(&context) + if given.is_empty() { "" } else { "-…" };
             return Err(Error::input(format!("{} has no lane `{name}` of `{device}`{with}: add it", plan::FILE)));
@@ -84,6 +87,7 @@ impl Matrix {
     pub(super) fn run_part(&self, options: &ContextOptions, part: &str, blank: &Evidence) -> Result<Evidence> {
         tracing::info!("lane {}: {}", blank.lane, one_line(part));
         let (context, mut evidence) = (self.runner.open(options)?, blank.clone());
+        Errand::Lane { options: options.device_options().clone(), model: part.to_owned() }.send(&context)?;
         if let Some(model) = self.plan.models.iter().find(|model| model.name == part) {
             // Hashed first, a file that changes during the run makes its result stale.
             let inputs_sha256 = Some(self.inputs_sha256(model, &blank.device, blank.info.platform)?);

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use opsel_models::{Checkpoint, Engine, EngineOptions, Request};
 use opsel_ops::unstable::{InspectCall, InspectContext, TensorId};
-use opsel_ops::{CallEvent, Context, ContextOptions, HostWeight, Observer, Precision, REFERENCE_DEVICE, Result};
+use opsel_ops::{CallEvent, Context, ContextOptions, Error, HostWeight, Observer, Precision, REFERENCE_DEVICE, Result};
 
 use super::activations::Traced;
 use crate::routing::{Choices, NearTie};
@@ -79,6 +79,9 @@ pub(super) struct Pass {
 
 impl Pass {
     pub(super) fn record(context: &Context, work: &Work<'_>) -> Result<Self> {
+        if context.ranks().is_some() {
+            return Err(Error::input("the oracle's modules are whole, so compare with them without --tensor-parallel"));
+        }
         let choices = Rc::new(Choices::default());
         Ok(Self { nodes: work.run(context, choices.clone())?, choices })
     }

@@ -40,6 +40,7 @@ compile_error!("the packed layouts assume a little-endian CPU");
 
 mod activations;
 mod buffer;
+mod collectives;
 mod compact;
 mod device;
 mod experts;

@@ -56,7 +56,12 @@ fn diff(fault: &str, op: &str, flags: &[&str]) -> &'static str {
 fn check(mistake: &str, ops: &[&str]) {
     let page = std::fs::read_to_string("../../docs/checks.md").unwrap();
     let timeout: &[_] = if mistake == "hangs" { &["--timeout", "5"] } else { &[] };
-    let model = [timeout, if mistake == "reads-padding" { &["embedded:tiny-odd"] } else { &[] }].concat();
+    let model: &[_] = match mistake {
+        "reads-padding" => &["embedded:tiny-odd"],
+        "state-in-place" => &["../../fixtures/tiny-lfm2"],
+        _ => &[],
+    };
+    let model = [timeout, model].concat();
     let row = |op: &&str| {
         let fault = format!("{mistake}:{}", if ["truncates", "one-bucket"].contains(&mistake) { "all" } else { op });
         let cells = [conform(&fault, op, timeout), gate(&fault, op, &model), diff(&fault, op, &model)];
@@ -97,6 +102,7 @@ table! {
     writes_shared_block: ReshapeAndCache;
     keyed_by_place: PagedAttention;
     never_rolls_back: ReshapeAndCache;
+    state_in_place: CausalConv;
 }
 
 /// `Add` and `GatherRows` make the inputs of other ops' cases, so a mistake of theirs could be blamed on those.

@@ -1,9 +1,12 @@
+use std::ops::Range;
+
 use opsel_ops::extended::{Multiply, ScaleByPosition};
-use opsel_ops::{PagedAttention, Result, RmsNorm, Shape};
+use opsel_ops::{PagedAttention, Result, RmsNorm, Shape, WeightRole};
 
 use crate::blocks::SelfAttention;
 use crate::decoder::{Branch, Forward, Needs, Projection, Qkv, Scope};
-use crate::{KvSpec, Linear, Norm, OpCounts, RopeConfig, Rotary, Stored};
+use crate::layers::WholeRows;
+use crate::{KvSpec, Linear, Norm, OpCounts, Reduction, RopeConfig, Rotary, Share, Stored};
 
 /// Attention over cached keys and values. [`LayerConfig::attention`](crate::decoder::LayerConfig::attention) gives
 /// Llama's, whose fields a family may then change.
@@ -56,6 +59,12 @@ pub enum QkNorm {
     Whole,
 }
 
+/// The heads of queries and of keys that a rank has, and the projection out, whose packing decides where they are cut.
+struct Cut {
+    heads: [Range<usize>; 2],
+    output: Projection,
+}
+
 impl Branch for Attention {
     fn needs(&self) -> Needs {
         let (own_keys, has_norm) = (self.kv_of.is_none(), usize::from(self.qk_norm.is_some()));
@@ -76,22 +85,35 @@ impl Branch for Attention {
         needs.and(counts).with_kv(kv)
     }
 
+    fn calls_when_split(&self) -> Option<OpCounts> {
+        let whole_norms = if self.qk_norm == Some(QkNorm::Whole) { 1 + usize::from(self.kv_of.is_none()) } else { 0 };
+        Some(Reduction::op_counts().and(WholeRows::op_counts().times(whole_norms)))
+    }
+
     fn load(&self, scope: &Scope<'_>) -> Result<Forward> {
+        let output = scope.projection(
+            scope.names().output,
+            self.heads * self.head_dim,
+            scope.hidden_size(),
+            self.output_bias,
+        )?;
+        let cut = &Cut { heads: self.heads_of(scope, scope.loader().share(), &output)?, output };
         if let Some(layer) = self.kv_of {
-            return self.load_reader(scope, layer);
+            return self.load_reader(scope, cut, layer);
         }
         let (mut q, k, v) = self.projections(scope)?;
         let mut gate = None;
         if self.gated {
             let [queries, gates] = q.split([self.head_dim; 2])?;
-            (q, gate) = (queries, Some(scope.linear_of("q_gate", &gates)?));
+            (q, gate) = (queries, Some(self.input(scope, "q_gate", &gates, &cut.heads[0])?));
         }
-        let (q, k) = (scope.linear_of("q_proj", &q)?, scope.linear_of("k_proj", &k)?);
-        let v = v.map(|v| scope.linear_of("v_proj", &v)).transpose()?;
-        let norms = self.norm(scope, 0)?.zip(self.norm(scope, 1)?).map(<[_; 2]>::from);
+        let (q, k) = (self.input(scope, "q_proj", &q, &cut.heads[0])?, self.input(scope, "k_proj", &k, &cut.heads[1])?);
+        let v = v.map(|v| self.input(scope, "v_proj", &v, &cut.heads[1])).transpose()?;
+        let norms = self.norm(scope, cut, 0)?.zip(self.norm(scope, cut, 1)?).map(<[_; 2]>::from);
         let ropes = self.rotary(scope, "q_rope")?.zip(self.rotary(scope, "k_rope")?).map(<[_; 2]>::from);
         let cache = scope.kv_layer()?;
-        let (attention, o_proj) = (self.attention(scope, cache)?, self.o_proj(scope)?);
+        scope.loader().keep_kv_heads(cache, cut.heads[1].len());
+        let (attention, o_proj) = (self.attention(scope, cut, cache)?, self.o_proj(scope, cut)?);
         let mut block = match v {
             Some(v) => SelfAttention::new([q, k, v], norms, ropes, attention, o_proj)?,
             None => SelfAttention::with_keys_as_values([q, k], norms, ropes, attention, o_proj)?,
@@ -113,9 +135,9 @@ impl Branch for Attention {
 
 impl Attention {
     /// The queries of this layer, over the keys and values of an earlier one.
-    fn load_reader(&self, scope: &Scope<'_>, layer: usize) -> Result<Forward> {
+    fn load_reader(&self, scope: &Scope<'_>, cut: &Cut, layer: usize) -> Result<Forward> {
         let (names, cache) = (scope.names(), scope.kv_layer_of(layer)?);
-        let attention = self.attention(scope, cache)?;
+        let attention = self.attention(scope, cut, cache)?;
         let (Qkv::Apart([q, k, v]), false, None) = (names.qkv, self.gated, self.scale_by_position) else {
             return Err(scope.error("reads another layer's cache, and so needs a plain projection of queries"));
         };
@@ -124,8 +146,9 @@ impl Attention {
         }
         // Published checkpoints hold these, and `transformers` drops them.
         [k, v, names.qk_norm[1]].iter().for_each(|module| scope.loader().ignore_module(&scope.module(module)));
-        let q_proj = scope.input(q, self.heads * self.head_dim, self.qkv_bias)?;
-        let (norm, rope, o_proj) = (self.norm(scope, 0)?, self.rotary(scope, "q_rope")?, self.o_proj(scope)?);
+        let queries = scope.projection(q, scope.hidden_size(), self.heads * self.head_dim, self.qkv_bias)?;
+        let q_proj = self.input(scope, q, &queries, &cut.heads[0])?;
+        let (norm, rope, o_proj) = (self.norm(scope, cut, 0)?, self.rotary(scope, "q_rope")?, self.o_proj(scope, cut)?);
         Ok(Box::new(move |x, pass| {
             let mut q = q_proj.forward(x)?;
             if let Some(norm) = &norm {
@@ -156,16 +179,27 @@ impl Attention {
     }
 
     /// The norm of the queries, which are side 0, or of the keys.
-    fn norm(&self, scope: &Scope<'_>, side: usize) -> Result<Option<Norm>> {
-        let heads = |span| if span == QkNorm::Whole { [self.heads, self.kv_heads][side] } else { 1 };
-        self.qk_norm.map(|span| scope.rms_norm(scope.names().qk_norm[side], heads(span) * self.head_dim)).transpose()
+    fn norm(&self, scope: &Scope<'_>, cut: &Cut, side: usize) -> Result<Option<Norm>> {
+        let (Some(span), share) = (self.qk_norm, scope.loader().share()) else { return Ok(None) };
+        let len = self.head_dim * if span == QkNorm::Whole { [self.heads, self.kv_heads][side] } else { 1 };
+        let mut norm = scope.rms_norm(scope.names().qk_norm[side], len)?;
+        if span == QkNorm::Whole && share.is_split() {
+            let width = |share| Ok(self.features(&self.heads_of(scope, share, &cut.output)?[side]).len() as u32);
+            let widths = share.all().map(width).collect::<Result<Vec<_>>>()?;
+            if widths.iter().sum::<u32>() as usize != len {
+                return Err(scope.error("has one norm over all its KV heads, which the ranks then must not outnumber"));
+            }
+            let rows = scope.loader().whole_rows(&norm.name, widths, self.features(&cut.heads[side]))?;
+            norm.across_ranks = Some(Box::new(rows));
+        }
+        Ok(Some(norm))
     }
 
     fn rotary(&self, scope: &Scope<'_>, site: &str) -> Result<Option<Rotary>> {
         self.rope.as_ref().map(|rope| scope.rope(rope)?.site(&scope.site_name(site))).transpose()
     }
 
-    fn attention(&self, scope: &Scope<'_>, cache: usize) -> Result<crate::Attention> {
+    fn attention(&self, scope: &Scope<'_>, cut: &Cut, cache: usize) -> Result<crate::Attention> {
         let mut attention = scope.loader().attention(scope.site_prefix(), cache)?;
         if let Some(scale) = self.scale {
             attention = attention.with_scale(scale);
@@ -174,12 +208,28 @@ impl Attention {
             attention = attention.with_soft_cap(cap);
         }
         if let Some(tensor) = self.sinks {
-            attention = attention.with_sinks(scope.vector(tensor, self.heads)?);
+            let sinks = scope.loader().stored(&scope.module(tensor), &[self.heads])?.columns(cut.heads[0].clone())?;
+            attention = attention.with_sinks(scope.loader().weight(&sinks, WeightRole::Vector)?);
         }
         Ok(attention)
     }
 
-    fn o_proj(&self, scope: &Scope<'_>) -> Result<Linear> {
-        scope.output("o_proj", scope.names().output, self.heads * self.head_dim, self.output_bias)
+    fn heads_of(&self, scope: &Scope<'_>, share: Share, output: &Projection) -> Result<[Range<usize>; 2]> {
+        let (&Self { heads, kv_heads, head_dim, .. }, grain) = (self, output.grain());
+        let packing = if grain > 1 { format!(", of {head_dim} features in groups of {grain}") } else { String::new() };
+        let too_few = || scope.error(&format!("has {heads} heads and {kv_heads} KV heads{packing}, which are too few"));
+        share.heads([heads, kv_heads], head_dim, grain).ok_or_else(too_few)
+    }
+
+    fn features(&self, heads: &Range<usize>) -> Range<usize> {
+        heads.start * self.head_dim..heads.end * self.head_dim
+    }
+
+    fn input(&self, scope: &Scope<'_>, site: &str, projection: &Projection, heads: &Range<usize>) -> Result<Linear> {
+        scope.linear_of(site, &projection.outputs(self.features(heads))?)
+    }
+
+    fn o_proj(&self, scope: &Scope<'_>, cut: &Cut) -> Result<Linear> {
+        scope.summed_output("o_proj", &cut.output, self.features(&cut.heads[0]))
     }
 }

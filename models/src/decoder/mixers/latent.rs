@@ -1,9 +1,11 @@
+use std::ops::Range;
+
 use opsel_ops::extended::{HeadMatmul, HeadMatmulArgs, LatentAttention, LatentAttentionArgs};
 use opsel_ops::{Result, RmsNorm, Shape, Weight, WeightRole};
 
 use crate::blocks::Linears;
 use crate::decoder::{Branch, Forward, LayerConfig, Needs, Scope};
-use crate::{KvSpec, Linear, RopeConfig, Stored};
+use crate::{KvSpec, Linear, OpCounts, Reduction, RopeConfig, Stored};
 
 /// That of the two latents' norms, whatever `rms_norm_eps` says.
 const EPSILON: f32 = 1e-6;
@@ -61,11 +63,11 @@ impl Latent {
         (0..self.rope_dim).map(move |at| start + if interleaved { 2 * (at % half) + at / half } else { at })
     }
 
-    /// Gives the queries' plain parts and their turning parts, from `inputs` features.
-    fn queries(&self, scope: &Scope<'_>, module: &str, inputs: usize) -> Result<Linears<2>> {
+    /// Gives the plain parts and the turning parts of the queries of the heads `own`, from `inputs` features.
+    fn queries(&self, scope: &Scope<'_>, module: &str, inputs: usize, own: Range<usize>) -> Result<Linears<2>> {
         let head = self.plain_dim + self.rope_dim;
         let all = scope.projection(module, inputs, self.heads * head, false)?;
-        let starts = (0..self.heads).map(|index| index * head);
+        let starts = own.map(|index| index * head);
         let plain = all.outputs(starts.clone().flat_map(|start| start..start + self.plain_dim))?;
         let turning = all.outputs(starts.flat_map(|start| self.turning(start + self.plain_dim)))?;
         Linears::new([scope.linear_of("q_proj", &plain)?, scope.linear_of("q_rope_proj", &turning)?])
@@ -79,11 +81,11 @@ impl Latent {
     }
 
     /// For each head, the matrix that takes a query into the latent space, and the one that takes a result out of it.
-    fn absorbed(&self, scope: &Scope<'_>) -> Result<[Vec<Weight>; 2]> {
+    fn absorbed(&self, scope: &Scope<'_>, own: Range<usize>) -> Result<[Vec<Weight>; 2]> {
         let Self { heads, rank, plain_dim, value_dim, .. } = *self;
         let loader = scope.loader();
         let each = |matrix: &dyn Fn(usize) -> Result<Stored>| -> Result<Vec<Weight>> {
-            (0..heads).map(|head| loader.weight(&matrix(head)?, WeightRole::Matmul)).collect()
+            own.clone().map(|head| loader.weight(&matrix(head)?, WeightRole::Matmul)).collect()
         };
         // MLX stores them in this form.
         if loader.has_matrix(&scope.module("embed_q")) {
@@ -125,24 +127,32 @@ impl Branch for Latent {
         .with_kv(KvSpec::new(1, (self.rank + self.rope_dim) / 2))
     }
 
+    fn calls_when_split(&self) -> Option<OpCounts> {
+        Some(Reduction::op_counts())
+    }
+
     fn load(&self, scope: &Scope<'_>) -> Result<Forward> {
         let (scope, scale) = (scope.within("", "self_attn"), self.scale);
+        // Ranks share out the heads. Each computes and caches the whole latent, which all heads read.
+        let output = scope.projection("o_proj", self.heads * self.value_dim, scope.hidden_size(), self.bias)?;
+        let own = scope.loader().share().heads([self.heads; 2], self.value_dim, output.grain());
+        let [own, _] = own.ok_or_else(|| scope.error(&format!("has {} heads, which are too few", self.heads)))?;
         let (query_latent, queries) = match self.query_rank {
             Some(rank) => {
                 let down =
                     (scope.input("q_a_proj", rank, self.bias)?, scope.plain_norm("q_a_layernorm", rank, EPSILON)?);
-                (Some(down), self.queries(&scope, "q_b_proj", rank)?)
+                (Some(down), self.queries(&scope, "q_b_proj", rank, own.clone())?)
             }
-            None => (None, self.queries(&scope, "q_proj", scope.hidden_size())?),
+            None => (None, self.queries(&scope, "q_proj", scope.hidden_size(), own.clone())?),
         };
         let (latents, norm) = (self.latents(&scope)?, scope.plain_norm("kv_a_layernorm", self.rank, EPSILON)?);
         let rope = scope.rope(&self.rope)?;
         let (q_rope, k_rope) = (rope.site(&scope.site_name("q_rope"))?, rope.site(&scope.site_name("k_rope"))?);
-        let [keys, values] = self.absorbed(&scope)?;
+        let [keys, values] = self.absorbed(&scope, own.clone())?;
         let (into_latent, out_of_latent) =
             (scope.site::<HeadMatmul>("k_b_proj")?, scope.site::<HeadMatmul>("v_b_proj")?);
         let (attention, cache) = (scope.site::<LatentAttention>("attention")?, scope.kv_layer()?);
-        let output = scope.output("o_proj", "o_proj", self.heads * self.value_dim, self.bias)?;
+        let output = scope.summed_output("o_proj", &output, own.start * self.value_dim..own.end * self.value_dim)?;
         Ok(Box::new(move |x, pass| {
             let [q, q_turning] = match &query_latent {
                 Some((down, norm)) => queries.forward(&norm.forward(&down.forward(x)?)?)?,

@@ -1,9 +1,9 @@
 use opsel_ops::Result;
 use opsel_ops::extended::GeluForm;
 
-use crate::OpCounts;
 use crate::blocks::{GatedMlp, GeluMlp};
 use crate::decoder::{Branch, Forward, Needs, Scope, Up};
+use crate::{OpCounts, Reduction};
 
 /// An MLP that every token passes. [`LayerConfig::dense`](crate::decoder::LayerConfig::dense) gives the family's.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +36,10 @@ impl Branch for Dense {
         Needs::new(self.op_counts())
     }
 
+    fn calls_when_split(&self) -> Option<OpCounts> {
+        Some(Reduction::op_counts())
+    }
+
     fn load(&self, scope: &Scope<'_>) -> Result<Forward> {
         let inner = self.inner;
         let read = |module, outputs| scope.projection(module, scope.hidden_size(), outputs, self.bias);
@@ -44,8 +48,11 @@ impl Branch for Dense {
             Up::Stacked(module) => read(module, 2 * inner)?.split([inner; 2]).map(|[gate, up]| (Some(gate), up))?,
             Up::Plain(module) => (None, read(module, inner)?),
         };
-        let gate = gate.map(|gate| scope.linear_of("gate_proj", &gate)).transpose()?;
-        let (up, down) = (scope.linear_of("up_proj", &up)?, scope.output("down_proj", self.down, inner, self.bias)?);
+        let down = scope.projection(self.down, inner, scope.hidden_size(), self.bias)?;
+        let own = scope.own_features(inner, down.grain())?;
+        let gate = gate.map(|gate| scope.linear_of("gate_proj", &gate.outputs(own.clone())?)).transpose()?;
+        let (up, down) =
+            (scope.linear_of("up_proj", &up.outputs(own.clone())?)?, scope.summed_output("down_proj", &down, own)?);
         if let Some(form) = self.gelu {
             let mlp = GeluMlp::new(gate, up, scope.site("activation")?, form, down)?;
             return Ok(Box::new(move |x, _| mlp.forward(x)));

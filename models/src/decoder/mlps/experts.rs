@@ -1,6 +1,8 @@
 //! The forms in which a mixture's experts are stored. A `part` is 0 for their gates, 1 for their up projections and 2
 //! for their down projections.
 
+use std::ops::Range;
+
 use opsel_ops::{Result, Shape, Weight, WeightRole};
 
 use super::Sparse;
@@ -52,12 +54,31 @@ impl Sparse {
     }
 }
 
-/// That part's matrix for each expert.
-pub(super) fn weights(mixture: &Sparse, scope: &Scope<'_>, part: usize) -> Result<Vec<Weight>> {
+/// This rank's share of each expert's inner features.
+pub(super) fn own_features(mixture: &Sparse, scope: &Scope<'_>) -> Result<Range<usize>> {
+    if !scope.loader().share().is_split() {
+        return Ok(0..mixture.inner);
+    }
+    let grains = for_each_expert(mixture, scope, DOWN, |down| Ok(down.grain()))?;
+    scope.own_features(mixture.inner, grains.into_iter().max().unwrap_or(1))
+}
+
+/// That part's matrix for each expert, cut to the inner features that are this rank's `own`.
+pub(super) fn weights(mixture: &Sparse, scope: &Scope<'_>, part: usize, own: &Range<usize>) -> Result<Vec<Weight>> {
+    for_each_expert(mixture, scope, part, |matrix| {
+        let own = if part == DOWN { matrix.columns(own.clone()) } else { matrix.rows(own.clone()) };
+        scope.loader().weight(&own?, WeightRole::Matmul)
+    })
+}
+
+fn for_each_expert<T>(
+    mixture: &Sparse,
+    scope: &Scope<'_>,
+    part: usize,
+    take: impl Fn(Stored) -> Result<T>,
+) -> Result<Vec<T>> {
     let (loader, experts, shape) = (scope.loader(), mixture.experts, mixture.shape(scope, part));
-    let each = |matrix: &dyn Fn(usize) -> Result<Stored>| -> Result<Vec<Weight>> {
-        (0..experts).map(|expert| loader.weight(&matrix(expert)?, WeightRole::Matmul)).collect()
-    };
+    let each = |matrix: &dyn Fn(usize) -> Result<Stored>| (0..experts).map(|expert| take(matrix(expert)?)).collect();
     let nth = |stack: &Stored, expert: usize, rows: usize| stack.rows(expert * rows..(expert + 1) * rows);
     match form(scope, part) {
         Form::Apart => each(&|expert| loader.stored_matrix(&mixture.apart(scope, expert, part), shape)),
@@ -78,7 +99,7 @@ pub(super) fn weights(mixture: &Sparse, scope: &Scope<'_>, part: usize) -> Resul
 }
 
 /// That part's biases, of every expert in turn, as one vector.
-pub(super) fn biases(mixture: &Sparse, scope: &Scope<'_>, part: usize) -> Result<Weight> {
+pub(super) fn biases(mixture: &Sparse, scope: &Scope<'_>, part: usize, own: &Range<usize>) -> Result<Weight> {
     let (loader, experts, shape) = (scope.loader(), mixture.experts, mixture.shape(scope, part));
     let by_expert = match form(scope, part) {
         Form::Apart => {
@@ -91,5 +112,11 @@ pub(super) fn biases(mixture: &Sparse, scope: &Scope<'_>, part: usize) -> Result
             loader.stored(&format!("{tensor}_bias"), &[experts, all])?.transposed()?.pick_rows(own)?.transposed()?
         }
     };
-    loader.weight(&by_expert.reshaped(Shape::new(1, experts * shape.rows()))?, WeightRole::Vector)
+    let by_expert = match part {
+        DOWN if loader.share().is_first() => by_expert,
+        // The ranks' outputs are summed, and so must hold the bias only once.
+        DOWN => by_expert.scaled(0.0, 0.0)?,
+        _ => by_expert.columns(own.clone())?,
+    };
+    loader.weight(&by_expert.reshaped(Shape::new(1, by_expert.shape().elements()))?, WeightRole::Vector)
 }

@@ -7,6 +7,7 @@ mod sparse;
 use opsel_ops::Result;
 
 use super::{Branch, Forward, Needs, Scope};
+use crate::OpCounts;
 pub use dense::Dense;
 pub use sparse::{Routing, SharedExpert, Sparse};
 
@@ -32,6 +33,10 @@ impl Mlp {
 impl Branch for Mlp {
     fn needs(&self) -> Needs {
         self.branch().needs()
+    }
+
+    fn calls_when_split(&self) -> Option<OpCounts> {
+        self.branch().calls_when_split()
     }
 
     fn load(&self, scope: &Scope<'_>) -> Result<Forward> {

@@ -4,7 +4,7 @@ use opsel_ops::{Add, AddArgs, Result, Shape, WeightRole};
 use super::{Dense, experts};
 use crate::blocks::{Activation, Mixture};
 use crate::decoder::{Branch, Experts, Forward, Needs, Scope, Up};
-use crate::{Config, Linear, OpCounts, Stored};
+use crate::{Config, Linear, OpCounts, Reduction, Stored};
 
 /// A mixture of experts, of which each token passes a few.
 #[derive(Clone, Debug, PartialEq)]
@@ -120,12 +120,13 @@ impl Sparse {
         let (loader, scope) = (scope.loader(), self.scope(scope));
         let router = scope.projection(self.router, scope.hidden_size(), self.experts, self.bias)?;
         let router = scope.linear_of("router", &router)?;
-        let [gate, up, down] = [0, 1, 2].map(|part| experts::weights(self, &scope, part));
+        let own = &experts::own_features(self, &scope)?;
+        let [gate, up, down] = [0, 1, 2].map(|part| experts::weights(self, &scope, part, own));
         let (prefix, weights, normalise) = (scope.site_prefix(), [gate?, up?, down?], self.layout.normalise);
         let mut mixture =
             Mixture::with_activation(loader, prefix, router, weights, self.chosen, normalise, self.activation)?;
         if self.bias {
-            let [gate, up, down] = [0, 1, 2].map(|part| experts::biases(self, &scope, part));
+            let [gate, up, down] = [0, 1, 2].map(|part| experts::biases(self, &scope, part, own));
             mixture = mixture.with_biases([gate?, up?, down?]);
         }
         if let Routing::Sigmoid { groups, scale } = self.routing {
@@ -133,7 +134,7 @@ impl Sparse {
             let scales = loader.weight(&Stored::constant(Shape::new(1, self.experts), scale)?, WeightRole::Vector)?;
             mixture = mixture.with_sigmoid_routing(bias, groups).with_scales(scales);
         }
-        Ok(mixture)
+        Ok(mixture.summed(loader.reduction(&scope.site_name("sum"), scope.hidden_size())?))
     }
 
     /// `transformers` can save a mixture under the name `mlp` in every family.
@@ -147,6 +148,10 @@ impl Branch for Sparse {
     fn needs(&self) -> Needs {
         let shared = self.shared.as_ref().map(SharedExpert::op_counts).unwrap_or_default();
         Needs::new(Mixture::op_counts(self.activation, self.bias).and(shared))
+    }
+
+    fn calls_when_split(&self) -> Option<OpCounts> {
+        Some(Reduction::op_counts().times(1 + usize::from(self.shared.is_some())))
     }
 
     fn load(&self, scope: &Scope<'_>) -> Result<Forward> {

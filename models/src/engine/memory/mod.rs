@@ -8,13 +8,14 @@ mod prefix;
 use std::collections::VecDeque;
 
 use opsel_ops::{BlockTable, Sequence, StateSlots};
+use serde::{Deserialize, Serialize};
 
 use pool::Pool;
 pub(super) use prefix::{Key, Prefix};
 use prefix::{NodeId, PrefixIndex};
 
 /// How a group of layers pages its keys and values.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Paging {
     pub block_size: usize,
     pub window: Option<usize>,
@@ -36,7 +37,7 @@ impl Paging {
 }
 
 /// The sizes of the pools.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Layout {
     pub block_size: usize,
     /// Layers with the same window share a group, and so a block table: its paging, and the blocks of its pool.
@@ -90,6 +91,7 @@ pub(super) struct Match {
 }
 
 /// A block of a group, or a state slot.
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Place {
     Block { group: usize, block: u32 },
     Slot(u32),

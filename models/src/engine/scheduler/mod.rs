@@ -11,13 +11,14 @@ use std::collections::BTreeMap;
 use std::mem;
 
 use opsel_ops::{Result, Sequence, Step};
+use serde::{Deserialize, Serialize};
 
 use super::memory::{Held, Key, Layout, Memory, Place, Prefix};
 use super::{Event, FinishReason, Occupancy, Usage};
 use live::End;
 pub(super) use live::{Live, Row};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Policy {
     pub prefill_chunk: usize,
     pub max_batch: usize,

@@ -1,6 +1,8 @@
 //! The ops that families beyond Llama need. They stand apart from the crate's root, so that a glob import of it leaves
 //! a program free to define its own `LayerNorm` or `Gelu`.
 
+mod all_gather;
+mod all_reduce;
 mod causal_conv;
 mod clamped_swiglu;
 mod expert_matmul;
@@ -19,6 +21,8 @@ mod scale_by_position;
 mod slice_columns;
 mod soft_cap;
 
+pub use all_gather::{AllGather, AllGatherArgs};
+pub use all_reduce::{AllReduce, AllReduceArgs};
 pub use causal_conv::{CausalConv, CausalConvArgs};
 pub use clamped_swiglu::{ClampedSwiglu, ClampedSwigluArgs};
 pub use expert_matmul::{ExpertMatmul, ExpertMatmulArgs};
@@ -36,3 +40,8 @@ pub use scale::{Scale, ScaleArgs};
 pub use scale_by_position::{ScaleByPosition, ScaleByPositionArgs};
 pub use slice_columns::{SliceColumns, SliceColumnsArgs};
 pub use soft_cap::{SoftCap, SoftCapArgs};
+
+/// Whether the op of this [name](crate::registry::name_of) works across ranks.
+pub fn is_collective(op: &str) -> bool {
+    [crate::registry::name_of::<AllReduce>(), crate::registry::name_of::<AllGather>()].contains(&op)
+}

@@ -1,6 +1,7 @@
 //! One provider for each op, the same on both devices. Each adds to the step's graph and computes nothing.
 
 mod attention;
+mod collectives;
 mod elementwise;
 mod experts;
 mod fused;
@@ -11,8 +12,9 @@ mod rowwise;
 mod visibility;
 
 use opsel_ops::extended::{
-    CausalConv, ClampedSwiglu, ExpertMatmul, GatedDeltaRule, Gelu, HeadMatmul, LatentAttention, LayerNorm, MixExperts,
-    Multiply, PositionEmbedding, RopePartial, RouteExperts, Scale, ScaleByPosition, SliceColumns, SoftCap,
+    AllGather, AllReduce, CausalConv, ClampedSwiglu, ExpertMatmul, GatedDeltaRule, Gelu, HeadMatmul, LatentAttention,
+    LayerNorm, MixExperts, Multiply, PositionEmbedding, RopePartial, RouteExperts, Scale, ScaleByPosition,
+    SliceColumns, SoftCap,
 };
 use opsel_ops::fused::{AddNorm, GatedProjection, Projections, RotateAndCache};
 use opsel_ops::{
@@ -42,6 +44,7 @@ register_on_both!(Gelu, LayerNorm, PositionEmbedding, RopePartial, Scale);
 register_on_both!(ExpertMatmul, MixExperts, RouteExperts);
 register_on_both!(ClampedSwiglu, Multiply, ScaleByPosition, SliceColumns, SoftCap);
 register_on_both!(CausalConv, GatedDeltaRule, HeadMatmul, LatentAttention);
+register_on_both!(AllGather, AllReduce);
 register_on_both!(AddNorm, GatedProjection, Projections, RotateAndCache);
 
 /// The array of `tensor`, for indexing. Another crate's provider may have made it, with any size, and MLX checks no index.
