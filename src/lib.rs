@@ -6,6 +6,8 @@
 
 pub mod cli;
 
+#[cfg(feature = "gpu")]
+pub use opsel_gpu as gpu;
 #[cfg(feature = "metal")]
 pub use opsel_metal as metal;
 #[cfg(feature = "mpi")]

@@ -23,6 +23,8 @@ jobs:
           - { job: cpu, os: ubuntu-24.04-arm }
           - { job: loom, os: ubuntu-24.04 }
           - { job: arm, os: ubuntu-24.04 }
+          - { job: gpu, os: ubuntu-24.04 }
+          - { job: gpu, os: macos-15 }
           - { job: mlx, os: ubuntu-24.04 }
           - { job: mlx, os: macos-15 }
           - { job: macos-cross, os: ubuntu-24.04 }
@@ -36,6 +38,7 @@ jobs:
       - uses: Swatinem/rust-cache@v2
         with:
           key: ${{ matrix.job }}
+          workspaces: ${{ matrix.job == 'gpu' && '. -> target/gpu' || '.' }}
       # Run directly, a script that cannot run exits 3, so its job is never green.
       - run: bash .ci/jobs/${{ matrix.job }}
       # A run that failed has evidence too. Committing these files gives matrix.md its Metal column.
@@ -44,6 +47,11 @@ jobs:
         with:
           name: metal-lane
           path: target/metal-lane
+      - if: ${{ !cancelled() && runner.os == 'macOS' && hashFiles('target/gpu-lane/**') != '' }}
+        uses: actions/upload-artifact@v7
+        with:
+          name: gpu-lane
+          path: target/gpu-lane
 
   # Hosted runners have no TT-NN. Set the repository variable to the label of a runner whose environment names an SDK.
   tenstorrent:

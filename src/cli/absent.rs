@@ -5,7 +5,8 @@ use opsel_ops::{ErrorKind, registry};
 use super::Failure;
 
 /// Each device, and the feature that links it. The feature also names its page in docs/.
-const OPTIONAL_DEVICES: [(&str, &str); 3] = [("metal", "metal"), ("mlx-cpu", "metal"), ("tenstorrent", "tenstorrent")];
+const OPTIONAL_DEVICES: [(&str, &str); 4] =
+    [("gpu", "gpu"), ("metal", "metal"), ("mlx-cpu", "metal"), ("tenstorrent", "tenstorrent")];
 
 /// Tells a device that this build left out from a misspelt one: it is unavailable, and not bad usage.
 pub(super) fn refuse(device: &str) -> Result<(), Failure> {

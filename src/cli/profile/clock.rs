@@ -37,17 +37,20 @@ pub(super) fn unnoted<T>(runner: &dyn Runner, what: &str, mut work: impl FnMut()
     Ok(value.expect("the work has run"))
 }
 
-/// Issues `calls` calls and waits once. Gives the seconds for each, and the last one's outputs.
+/// Issues `calls` calls and waits once. Gives the seconds for each, by the device's own clock if it has one, and the
+/// last one's outputs.
 pub(super) fn batch(context: &Context, calls: usize, issue: Issue<'_>) -> Result<(f64, Vec<Tensor>)> {
     let mut outputs = Vec::with_capacity(calls);
     context.sync()?;
     let start = Instant::now();
-    for _ in 0..calls {
-        outputs.push(issue()?);
-    }
-    context.finish_step(&outputs.iter().flatten().collect::<Vec<_>>())?;
+    let on_device = context.timed(|| {
+        for _ in 0..calls {
+            outputs.push(issue()?);
+        }
+        context.finish_step(&outputs.iter().flatten().collect::<Vec<_>>())
+    })?;
     context.sync()?;
-    Ok((start.elapsed().as_secs_f64() / calls as f64, outputs.pop().unwrap_or_default()))
+    Ok((on_device.unwrap_or(start.elapsed().as_secs_f64()) / calls as f64, outputs.pop().unwrap_or_default()))
 }
 
 /// Times calls that have each run before. They take turns, so that a drift in the machine's speed meets them alike.
