@@ -10,7 +10,7 @@ use crate::form::{CONFIG, Form, Tensor, Tensors};
 
 pub const FILE: &str = "model.gguf";
 
-const RENAMES: &str = "model.layers:blk model.embed_tokens:token_embd model.norm:output_norm lm_head:output \
+const RENAMES: &str = "language_model.: model.layers:blk model.embed_tokens:token_embd model.norm:output_norm lm_head:output \
     input_layernorm:attn_norm post_attention_layernorm:ffn_norm self_attn.o_proj:attn_output self_attn.:attn_ \
     block_sparse_moe:mlp w1:gate w3:up w2:down mlp.gate.:ffn_gate_inp. mlp.:ffn_ _proj:";
 /// The architectures for which the converter puts each pair that RoPE turns together.
@@ -19,6 +19,7 @@ const KEYS: &str = "max_position_embeddings:context_length num_hidden_layers:blo
     intermediate_size:feed_forward_length num_attention_heads:attention.head_count rope_theta:rope.freq_base \
     num_key_value_heads:attention.head_count_kv head_dim:attention.key_length sliding_window:attention.sliding_window \
     rms_norm_eps:attention.layer_norm_rms_epsilon num_local_experts:expert_count num_experts:expert_count \
+    n_routed_experts:expert_count top_k_experts:expert_used_count norm_eps:attention.layer_norm_rms_epsilon \
     num_experts_per_tok:expert_used_count moe_intermediate_size:expert_feed_forward_length";
 
 fn pairs(table: &str) -> impl Iterator<Item = (&str, &str)> {
@@ -38,9 +39,11 @@ impl Gguf {
         Self::named(form, &model_type.replace("mistral", "llama").replace("mixtral", "llama").replace('_', ""), "")
     }
 
-    /// `renames`, each written as `THEIRS:OURS`, go before the usual ones.
+    /// `renames`, each written as `THEIRS:OURS`, go before the usual ones. Those leave capitals alone, which are then made
+    /// small.
     pub fn named(form: Form, family: &str, renames: &str) -> Self {
         let mut config = form.json(CONFIG);
+        config.extend(config.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default());
         config.extend(config.get("rope_parameters").and_then(Value::as_object).cloned().unwrap_or_default());
         let stated = pairs(KEYS).filter(|(theirs, _)| config.get(*theirs).is_some_and(|value| !value.is_null()));
         let metadata = stated.map(|(theirs, ours)| (format!("{family}.{ours}"), config[theirs].clone())).collect();
@@ -52,9 +55,18 @@ impl Gguf {
                 let paired = rows.chunks(2 * half).flat_map(|head| (0..half).flat_map(|i| [head[i], head[half + i]]));
                 tensor.bytes = paired.flatten().copied().collect();
             }
-            (pairs(renames).chain(pairs(RENAMES)).fold(name, |name, (theirs, ours)| name.replace(theirs, ours)), tensor)
+            (
+                pairs(renames)
+                    .chain(pairs(RENAMES))
+                    .fold(name, |name, (theirs, ours)| name.replace(theirs, ours))
+                    .to_lowercase(),
+                tensor,
+            )
         };
-        let gguf = Self { metadata, tensors: stack_experts(form.tensors().into_iter().map(convert)) };
+        let gguf = Self {
+            metadata,
+            tensors: stack_experts(form.tensors().into_iter().filter(|(name, _)| !name.contains("vis")).map(convert)),
+        };
         let gguf = gguf.set(json!({"general.architecture": family}));
         if form.path("tokenizer.json").exists() { gguf.with_tokenizer(&form) } else { gguf }
     }
@@ -122,6 +134,58 @@ impl Gguf {
 
     pub fn assert_refused(&self, causes: &[&str]) {
         self.with_run(|run| run.args(&["--prompt", "Hello"]).steps(1).assert_refused(&[causes, &[FILE]].concat()));
+    }
+}
+
+/// What the converter does to some families.
+impl Gguf {
+    /// Adds keys of its architecture.
+    pub fn with(self, keys: Value) -> Self {
+        let family = self.metadata["general.architecture"].as_str().unwrap().to_owned();
+        self.set(
+            keys.as_object().unwrap().iter().map(|(key, value)| (format!("{family}.{key}"), value.clone())).collect(),
+        )
+    }
+
+    pub fn map(mut self, chosen: impl Fn(&str) -> bool, change: fn(f32) -> f32) -> Self {
+        for (_, tensor) in self.tensors.iter_mut().filter(|(name, _)| chosen(name)) {
+            *tensor = Tensor::new("F32", &tensor.shape, tensor.values().into_iter().map(change));
+        }
+        self
+    }
+
+    /// Puts the rows of these modules into one, in each layer that has them.
+    pub fn joined(mut self, modules: &[&str], whole: &str) -> Self {
+        let first = format!(".{}.", modules[0]);
+        for name in Vec::from_iter(self.tensors.keys().filter(|name| name.contains(&first)).cloned()) {
+            let mut take = |module: &&str| self.tensors.remove(&name.replace(&first, &format!(".{module}."))).unwrap();
+            let parts = Vec::from_iter(modules.iter().map(&mut take));
+            let mut joined = parts[0].clone();
+            joined.shape[0] = parts.iter().map(|part| part.shape[0]).sum();
+            joined.bytes = parts.into_iter().flat_map(|part| part.bytes).collect();
+            self.tensors.insert(name.replace(&first, &format!(".{whole}.")), joined);
+        }
+        self
+    }
+
+    /// Reorders the rows, or with `last` the columns, of each tensor whose name has `part`. `from` gives the old index
+    /// of each.
+    pub fn reordered(mut self, part: &str, last: bool, from: impl Fn(usize) -> usize) -> Self {
+        for (_, tensor) in self.tensors.iter_mut().filter(|(name, _)| name.contains(part)) {
+            let values =
+                Vec::from_iter(tensor.bytes.chunks(tensor.bytes.len() / tensor.shape.iter().product::<usize>()));
+            let row: usize = tensor.shape[1..].iter().product();
+            let old = |at: usize| if last { at / row * row + from(at % row) } else { from(at / row) * row + at % row };
+            tensor.bytes = (0..values.len()).flat_map(|at| values[old(at)]).copied().collect();
+        }
+        self
+    }
+
+    /// Drops the dimensions of 1 from each tensor whose name has `part`.
+    pub fn squeezed(mut self, part: &str) -> Self {
+        let chosen = self.tensors.iter_mut().filter(|(name, _)| name.contains(part));
+        chosen.for_each(|(_, tensor)| tensor.shape.retain(|&dim| dim > 1));
+        self
     }
 }
 

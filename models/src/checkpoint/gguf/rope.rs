@@ -23,6 +23,26 @@ impl GgufTranslation<'_> {
         Ok(())
     }
 
+    /// Sets a field within `rope_scaling`, which is made if the file has no scaling.
+    pub fn set_in_rope(&mut self, field: &str, value: impl Into<Value>) {
+        let scaling = self.fields.entry("rope_scaling").or_insert(Value::Null);
+        if !scaling.is_object() {
+            *scaling = json!({"rope_type": "default"});
+        }
+        scaling[field] = value.into();
+    }
+
+    /// Leaves the scaling to the layers without a window. The others get a plain RoPE of the base `theta`, unless the
+    /// file gives them another. The result is in `rope_parameters`.
+    pub fn local_rope(&mut self, theta: f64) -> Result<()> {
+        let global_theta = self.fields.remove("rope_theta");
+        self.set_in_rope("rope_theta", global_theta);
+        let local = json!({"rope_theta": self.positive("rope.freq_base_swa")?.unwrap_or(theta)});
+        let global = self.fields.remove("rope_scaling");
+        self.set("rope_parameters", json!({"full_attention": global, "sliding_attention": local}));
+        Ok(())
+    }
+
     /// The config's `rope_scaling`. Its tensors are taken out.
     pub(super) fn rope_scaling(&mut self) -> Result<Value> {
         // The second is the older name. A factor of 0 stands for none.

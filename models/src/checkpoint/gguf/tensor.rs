@@ -101,6 +101,11 @@ impl GgufTensor {
         Ok(changed)
     }
 
+    /// An input error that names the file and the tensor.
+    pub fn error(&self, problem: impl fmt::Display) -> Error {
+        Error::input(format!("{}: {self:?} {problem}", self.file))
+    }
+
     pub(super) fn with_interleaved_heads(&self, head_dim: usize) -> Self {
         let mut marked = self.clone();
         marked.tensor.interleaved_heads = Some(head_dim);
@@ -123,10 +128,6 @@ impl GgufTensor {
             Element::Ggml(_) if self.shape().len() == 1 => Err(self.error("is quantised; expected floats")),
             Element::Ggml(kind) => Ok(count / kind.block_len() * kind.block_bytes()),
         }
-    }
-
-    fn error(&self, problem: impl fmt::Display) -> Error {
-        Error::input(format!("{}: {self:?} {problem}", self.file))
     }
 }
 

@@ -10,12 +10,12 @@ const HARMLESS: [&str; 18] = [
     "attention.layer_norm_epsilon",
     "audio.",
     "classifier.",
+    "deepstack_mapping",
     "expert_group_used_count",
     "mm.",
     "pooling_type",
     // All sections turn alike for text.
     "rope.dimension_sections",
-    "rope.freq_base_swa",
     "rope.scaling.factor",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
@@ -43,6 +43,7 @@ impl GgufTranslation<'_> {
                     field("head_dim")
                 }
                 "rope.dimension_count" | "rope.dimension_count_swa" => field("head_dim"),
+                "rope.freq_base_swa" => field("rope_theta"),
                 "embedding_length_out" => field("hidden_size"),
                 "rope.scaling.attn_factor" | "rope.scaling.yarn_ext_factor" => json!(1),
                 // Zero stands for a setting that is not in use.

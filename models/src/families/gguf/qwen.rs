@@ -22,11 +22,17 @@ fn qwen3(gguf: &mut GgufTranslation, architecture: &str, model_type: &str) -> Re
 
 fn mixture(gguf: &mut GgufTranslation) -> Result<()> {
     qwen3(gguf, "Qwen3MoeForCausalLM", "qwen3_moe")?;
+    // It has no shared expert, but the converter writes that size too.
+    gguf.get::<u32>("expert_shared_feed_forward_length")?;
+    experts(gguf)
+}
+
+pub(super) fn experts(gguf: &mut GgufTranslation) -> Result<()> {
     gguf.mixture()?;
-    gguf.set_sizes(&[("moe_intermediate_size", "expert_feed_forward_length")])?;
+    gguf.set_sizes(&[("num_experts", "expert_count"), ("moe_intermediate_size", "expert_feed_forward_length")])?;
     let is_dense = |layer: &usize| gguf.tensor(&format!("blk.{layer}.ffn_gate.weight")).is_some();
     gguf.set("mlp_only_layers", Vec::from_iter((0..gguf.layers()?).filter(is_dense)));
-    // No key says so: llama.cpp always does it for this architecture.
+    // No key says so: llama.cpp always does it for these architectures.
     gguf.set("norm_topk_prob", true);
     Ok(())
 }
