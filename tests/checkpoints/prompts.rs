@@ -42,6 +42,12 @@ fn a_prompt_file_may_be_longer_than_an_argument() {
 }
 
 #[test]
+fn a_prompt_file_far_past_the_limit_is_refused_by_its_first_part() {
+    let form = Form::of("qwen3").write(FILE, "~ ".repeat(7_500_000));
+    from_file(&form).assert_refused(&["positions", "the first 65536 of its 15000000 bytes"]);
+}
+
+#[test]
 fn a_prompt_file_that_is_not_text_is_refused() {
     from_file(&Form::of("mistral")).assert_refused(&[FILE]);
     from_file(&Form::of("mistral").write(FILE, "")).assert_refused(&[FILE, "empty"]);

@@ -106,6 +106,22 @@ fn names_may_lack_the_model_prefix_or_carry_that_of_torch_compile() {
 }
 
 #[test]
+fn gpt_2_and_neox_load_as_mlx_lm_saves_them() {
+    let save = |(name, tensor): (String, Tensor)| {
+        let name =
+            format!("model.{}", name.replace("transformer.", "").replace("gpt_neox.", "").replace("layers.", "h."));
+        let (true, &[rows, cols]) = (name.contains(".c_"), &tensor.shape[..]) else { return (name, tensor) };
+        let values = tensor.values();
+        (name, Tensor::new("BF16", &[cols, rows], (0..rows * cols).map(|at| values[at % rows * cols + at / rows])))
+    };
+    let logprobs = |form: Form| form.run().prompt_ids(&[1, 17, 203, 88]).steps(3).output().logprobs;
+    for family in ["gpt2", "gpt-neox"] {
+        let saved = Form::of(family).edit_tensors(|all| *all = std::mem::take(all).into_iter().map(save).collect());
+        assert_eq!(logprobs(saved), logprobs(Form::of(family)), "{family}");
+    }
+}
+
+#[test]
 fn early_mlx_files_load_without_an_index() {
     Form::of("mistral").rename(WEIGHTS, "weights.00.safetensors").assert_gives("mistral");
     let form = Form::of("mistral").shard(["weights.00.safetensors", "weights.01.safetensors"]);

@@ -53,7 +53,8 @@ fn marked_tokens_stay_whole_and_only_control_tokens_leave_the_text() {
     let (tokenizer, template) = (checkpoint.tokenizer().unwrap().unwrap(), checkpoint.chat_template().unwrap());
     let ids = tokenizer.encode_chat(&template, &[Message::new("user", "Hi")]).unwrap();
     assert_eq!((&ids[..2], ids.last()), (&[1, 259][..], Some(&260)));
-    assert_eq!(tokenizer.decode(&ids).unwrap(), "Hi [/INST]");
+    // One space is the template's, and decoding drops the one that SentencePiece adds.
+    assert_eq!(tokenizer.decode(&ids).unwrap(), " Hi [/INST]");
 }
 
 fn open_and_tokenise(bytes: &[u8]) -> Result<Checkpoint> {
