@@ -130,7 +130,7 @@ impl RunArgs {
         if !self.stop.is_empty() && checkpoint.tokenizer()?.is_none() {
             return Err(Error::input(format!("--stop needs a tokenizer, which {} lacks", self.model.display())));
         }
-        let penalties = self.sampler.penalties(checkpoint)?;
+        let (penalties, suppression) = (self.sampler.penalties(checkpoint)?, checkpoint.suppression()?);
         let request = |prompt: &Prompt| {
             if let Prompt::Text(text) = prompt {
                 tokenizer()?.check_length(text, checkpoint.max_positions())?;
@@ -143,6 +143,7 @@ impl RunArgs {
             let request = Request::new(ids, self.max_tokens)
                 .with_stop_tokens(if self.ignore_eos { &[] } else { checkpoint.stop_tokens() })
                 .with_penalties(penalties)
+                .with_logit_bias(suppression.clone())
                 .with_logprobs(self.best_logprobs() > 0);
             Ok(sampling.into_iter().fold(request, Request::with_sampling))
         };

@@ -132,6 +132,21 @@ fn a_turn_ends_where_llama_cpp_or_ollama_ends_it() {
 }
 
 #[test]
+fn a_suppressed_token_never_comes_and_the_files_repetition_penalty_holds() {
+    let expected = case("llama");
+    let tokens = |run: Run| run.prompt_ids(&expected.prompt_ids).steps(16).output().token_ids;
+    let suppressed = [expected.token_ids[0], 99_999];
+    let found = llama().set(json!({"tokenizer.ggml.suppress_tokens": suppressed})).with_run(tokens);
+    assert!(!found.contains(&suppressed[0]));
+    let folder = Form::of("llama").write("generation_config.json", json!({"suppress_tokens": suppressed}).to_string());
+    assert_eq!(tokens(folder.run()), found);
+
+    let penalised = llama().set(json!({"general.sampling.penalty_repeat": 0.125})).with_run(tokens);
+    assert_eq!(penalised, llama().with_run(|run| tokens(run.args(&["--repetition-penalty", "0.125"]))));
+    assert_ne!(penalised, llama().with_run(tokens));
+}
+
+#[test]
 fn a_huge_control_token_is_refused_and_long_runs_of_one_character_are_taken() {
     let huge = "a".repeat(30_000);
     let fields = json!({"tokenizer.ggml.merges": ["a a"], TYPES: [1, 1, CONTROL]});

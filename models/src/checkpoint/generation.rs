@@ -3,6 +3,7 @@
 use opsel_ops::Result;
 
 use super::{Checkpoint, GENERATION_CONFIG, Source};
+use crate::Config;
 
 /// The sampler's settings in `generation_config.json`. One that the file leaves out is `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -29,8 +30,7 @@ pub struct GenerationDefaults {
 impl Checkpoint {
     /// The sampler's settings in `generation_config.json`, or in `config.json` if there is no such file.
     pub fn generation_defaults(&self) -> Result<GenerationDefaults> {
-        let own = if let Source::Files(files) = &self.source { files.json(GENERATION_CONFIG)? } else { None };
-        let config = own.as_ref().unwrap_or(&self.config);
+        let config = self.generation_config()?;
         Ok(GenerationDefaults {
             do_sample: config.get("do_sample")?,
             temperature: config.get("temperature")?,
@@ -42,5 +42,17 @@ impl Checkpoint {
             presence_penalty: config.get("presence_penalty")?,
             max_new_tokens: config.get("max_new_tokens")?,
         })
+    }
+
+    /// The [logit bias](crate::Request::with_logit_bias) that keeps a model from the `suppress_tokens` in the same file,
+    /// such as Gemma-4's markers of images.
+    pub fn suppression(&self) -> Result<Vec<(u32, f32)>> {
+        let ids = self.generation_config()?.token_ids("suppress_tokens")?.into_iter();
+        Ok(ids.filter(|&id| (id as usize) < self.vocab_size()).map(|id| (id, f32::NEG_INFINITY)).collect())
+    }
+
+    fn generation_config(&self) -> Result<Config> {
+        let own = if let Source::Files(files) = &self.source { files.json(GENERATION_CONFIG)? } else { None };
+        Ok(own.unwrap_or_else(|| self.config.clone()))
     }
 }

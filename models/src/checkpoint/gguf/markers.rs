@@ -61,11 +61,15 @@ impl Gguf {
             stops.extend(self.token_id(name)?);
         }
         stops.extend(self.filling(&ids)?.into_iter().filter(|&(_, ends)| ends).map(|(token, _)| ids[token]));
-        let listed = self.array(EOS_LIST, Array::numbers)?.unwrap_or_default();
-        stops.extend(listed.into_iter().filter(|&id| id >= 0.0).map(|id| id as u32));
+        stops.extend(self.listed_ids(EOS_LIST)?);
         let within_turn = ids.get("<|end|>").filter(|_| turns::has_channels(has));
         stops.retain(|id| Some(id) != within_turn);
         Ok(stops)
+    }
+
+    pub(super) fn listed_ids(&self, key: &str) -> Result<Vec<u32>> {
+        let listed = self.array(key, Array::numbers)?.unwrap_or_default();
+        Ok(listed.into_iter().filter(|&id| id >= 0.0).map(|id| id as u32).collect())
     }
 
     /// The tokens that stay whole. `bounds` are BOS and EOS, which a template writes as text.

@@ -14,6 +14,15 @@ use super::{Gguf, GgufTensor};
 use crate::Config;
 use crate::checkpoint::tensors::{StoredTensor, Tensors};
 
+/// The sampler's settings, as `generation_config.json` and as GGUF name them.
+const SAMPLING: [(&str, &str); 5] = [
+    ("temperature", "temp"),
+    ("top_k", "top_k"),
+    ("top_p", "top_p"),
+    ("min_p", "min_p"),
+    ("repetition_penalty", "penalty_repeat"),
+];
+
 /// A GGUF file on its way to being a `config.json` and tensors under Hugging Face's names. A function that
 /// [`register_gguf!`](crate::register_gguf) registers is given one.
 ///
@@ -52,6 +61,10 @@ pub(super) fn translate(file: &Gguf, stored: BTreeMap<String, StoredTensor>) -> 
     (form.translate)(&mut translation)?;
     translation.check_unread()?;
     translation.set("eos_token_id", file.stop_tokens()?);
+    translation.set("suppress_tokens", file.listed_ids("tokenizer.ggml.suppress_tokens")?);
+    for (field, key) in SAMPLING {
+        translation.set(field, meta.value(&format!("general.sampling.{key}")).cloned());
+    }
 
     let GgufTranslation { fields, tensors, renames, .. } = translation;
     let views = tensors.into_iter().map(|(name, tensor)| (renames.apply(&name).unwrap_or(name), tensor.into_view()));
