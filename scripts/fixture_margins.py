@@ -13,6 +13,7 @@ import torch
 
 import checkpoint
 import oracle
+import wrappers
 
 
 def worst_mean_error(model: Any, truths: list[dict[str, Any]]) -> float:
@@ -25,8 +26,7 @@ def worst_mean_error(model: Any, truths: list[dict[str, Any]]) -> float:
 
 
 def report(folder: Path) -> str:
-    config = checkpoint.read_json(folder / "config.json")
-    weights = checkpoint.dense_weights(folder, config.get("quantization", {}))
+    config, weights = wrappers.text_parts(folder)
     exact = checkpoint.build_model(config, weights)
     prompts = oracle.gate_prompts(folder, config["vocab_size"])
     truths = [oracle.greedy(exact, prompt, top=5) for prompt in prompts]

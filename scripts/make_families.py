@@ -167,7 +167,7 @@ FAMILIES: dict[str, tuple[str, Config]] = {
         {
             "text_config": GEMMA4
             | {"num_hidden_layers": 4, "layer_types": 2 * TWO_KINDS["layer_types"]}
-            | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+            | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "pad_token_id": 0}
             | {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 16},
         },
     ),

@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 
 import checkpoint
+import mlx_layouts
 from checkpoint import InputError
 
 # What a wrapper puts before a text model's names, and what that model alone has there.
@@ -25,7 +26,9 @@ def text_name(name: str) -> str:
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """The config of the text model. It is the wrapper that says whether the head is tied."""
-    family = config.get("model_type", "")
+    family = config.get("model_type")
+    if family is None:
+        raise InputError("config.json has no model_type")
     if ALIASES.get(family, family) not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers {transformers.__version__} has no model_type {family!r}")
     if "text_config" not in config:
@@ -39,13 +42,19 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return dict(config["text_config"]) | own
 
 
-def load_text_model(source: Path) -> Any:
-    """The `transformers` model that gives the logits of text, in f32."""
-    config = checkpoint.read_config(source)
-    if source.is_file() or (text := text_config(config)) == config:
-        return checkpoint.load_model(source)
-    weights = checkpoint.dense_weights(source, config.get("quantization") or {})
+def text_parts(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The config and the dense weights of the model that gives the logits of text."""
+    config = checkpoint.read_config(folder)
+    text = text_config(config)
+    weights = checkpoint.dense_weights(folder, config.get("quantization") or {})
     if "text_config" in config:
         named = ((name, text_name(name)) for name in weights)
         weights = {new: weights[old] for old, new in named if new != old or "lm_head" in old}
-    return checkpoint.build_model(text, weights)
+    return text, mlx_layouts.restore(weights)
+
+
+def load_text_model(source: Path) -> Any:
+    """That model in `transformers`, in f32."""
+    if source.is_file():
+        return checkpoint.load_model(source)
+    return checkpoint.build_model(*text_parts(source))

@@ -86,6 +86,19 @@ fn the_spellings_of_published_configs_mean_the_same() {
 }
 
 #[test]
+fn the_unified_gemma_is_one_with_no_inputs_for_each_layer_and_no_mixture() {
+    let plain = Form::of("gemma4-moe").set(json!({"enable_moe_block": false})).edit_tensors(|tensors| {
+        tensors.retain(|name, _| !["router", "experts", "layernorm_"].iter().any(|part| name.contains(part)));
+    });
+    let mut text = plain.json(CONFIG);
+    text.remove("hidden_size_per_layer_input");
+    let unified = json!({"architectures": ["Gemma4UnifiedForConditionalGeneration"], "text_config": text});
+    assert!(Checkpoint::open(plain.folder()).unwrap().is_same_model(&unified));
+    let mixture = Form::of("gemma4-moe").set(json!({"architectures": ["Gemma4UnifiedForCausalLM"]}));
+    mixture.assert_refused(&["enable_moe_block"]);
+}
+
+#[test]
 fn a_change_to_any_kind_of_layer_makes_another_model() {
     for (fixture, fields) in [
         ("granite", json!({"residual_multiplier": 0.5})),

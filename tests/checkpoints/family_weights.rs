@@ -45,6 +45,7 @@ fn a_text_model_runs_alone_or_in_its_wrapper() {
         ("lfm2", "Lfm2VlForConditionalGeneration", "model.language_model."),
         ("qwen3.5-moe", "Qwen3_5MoeForConditionalGeneration", "model.language_model."),
         ("gemma4-moe", "Gemma4ForConditionalGeneration", "language_model.model."),
+        ("deepseek-v3", "KimiK25ForConditionalGeneration", "language_model.model."),
     ] {
         let form = renamed(Form::of(fixture), |name| name.replace("model.", base));
         let config = json!({"architectures": [wrapper], "text_config": form.json(CONFIG)});

@@ -14,6 +14,7 @@ mod bad_weights;
 mod config;
 mod downloads;
 mod families;
+mod family_branches;
 mod family_configs;
 mod family_mistakes;
 mod family_weights;

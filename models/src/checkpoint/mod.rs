@@ -87,6 +87,9 @@ impl Checkpoint {
         let spec = resolved.architecture.spec();
         spec.check(name)?;
         let mut stop_tokens = config.token_ids("eos_token_id")?;
+        if let Some(text) = config.section("text_config")? {
+            stop_tokens.extend(text.token_ids("eos_token_id")?);
+        }
         if let Source::Files(files) = &source
             && let Some(generation) = files.json(GENERATION_CONFIG)?
         {

@@ -5,10 +5,13 @@ use opsel_ops::Result;
 
 use crate::decoder::mixers::Latent;
 use crate::decoder::mlps::{Mlp, Routing, SharedExpert};
-use crate::decoder::{Decoder, Experts, Family, Layer, LayerConfig, Positions};
+use crate::decoder::{Decoder, Experts, Family, Layer, LayerConfig, Positions, text_config};
 use crate::{Config, register_architecture};
 
 register_architecture!("DeepseekV3ForCausalLM", "deepseek_v3", deepseek_v3);
+register_architecture!("KimiK25ForConditionalGeneration", "kimi_k25", |config| deepseek_v3(&text_config(
+    config, true
+)?));
 register_architecture!("Glm4MoeForCausalLM", "glm4_moe", glm4_moe);
 
 fn deepseek_v3(stated: &Config) -> Result<Decoder> {

@@ -14,10 +14,22 @@ use crate::{Config, OpCounts, register_architecture};
 
 register_architecture!("Gemma4ForCausalLM", "gemma4_text", text);
 register_architecture!("Gemma4ForConditionalGeneration", "gemma4", |config| text(&text_config(config, true)?));
+register_architecture!("Gemma4UnifiedForCausalLM", "gemma4_unified_text", unified);
+register_architecture!("Gemma4UnifiedForConditionalGeneration", "gemma4_unified", |config| {
+    unified(&text_config(config, true)?)
+});
 
 const FULL: &str = "full_attention";
 const BIDIRECTIONAL: &str = "use_bidirectional_attention";
+const PER_LAYER: &str = "hidden_size_per_layer_input";
 const SHARED: &str = "num_kv_shared_layers";
+
+/// The same model, with neither inputs for each layer nor a mixture.
+fn unified(config: &Config) -> Result<Decoder> {
+    config.refuse(&["enable_moe_block"])?;
+    config.require(PER_LAYER, 0)?;
+    text(&config.with_defaults(&[(PER_LAYER, 0), ("max_position_embeddings", 262_144), ("sliding_window", 1024)]))
+}
 
 fn text(stated: &Config) -> Result<Decoder> {
     // That only lets an image's tokens see each other.
@@ -95,15 +107,14 @@ fn head_sizes(stated: &Config, layer: &LayerConfig<'_>) -> Result<Config> {
 }
 
 fn layer_inputs(config: &Config) -> Result<Option<LayerInputs>> {
-    const KEY: &str = "hidden_size_per_layer_input";
-    if config.has(KEY) && config.get::<usize>(KEY)?.unwrap_or(0) == 0 {
+    if config.has(PER_LAYER) && config.get::<usize>(PER_LAYER)?.unwrap_or(0) == 0 {
         return Ok(None);
     }
     config.require("vocab_size_per_layer_input", config.size("vocab_size")?)?;
     let Activation::Gelu(form) = Activation::parse(config)? else {
         return Err(config.error("hidden_act", "is not GELU, which the inputs of each layer need"));
     };
-    Ok(Some(LayerInputs::new(config.optional_size(KEY)?.unwrap_or(256), form)))
+    Ok(Some(LayerInputs::new(config.optional_size(PER_LAYER)?.unwrap_or(256), form)))
 }
 
 /// The sum of an MLP and a mixture, each through a norm. The router and the experts have norms of their own before them.
