@@ -94,3 +94,23 @@ fn a_recurrent_model_stays_on_the_device_in_one_evaluation_a_step_and_in_flat_me
     let (early, late) = (run(20), run(200));
     assert!(late < early + 200_000, "{early} bytes, then {late}");
 }
+
+#[test]
+fn every_module_of_the_families_with_ops_of_their_own_agrees_with_the_oracles() {
+    for family in [
+        "deepseek-v3",
+        "gemma2",
+        "gemma4",
+        "gemma4-moe",
+        "glm4-moe",
+        "gpt-oss",
+        "lfm2",
+        "ministral3",
+        "qwen3-next",
+        "qwen3.5",
+        "qwen3.5-moe",
+    ] {
+        let diff = on_device(&format!("diff tiny-{family} --goldens ../goldens/tiny-{family}"));
+        assert_eq!(diff["verdict"], "pass", "{family}");
+    }
+}

@@ -13,6 +13,8 @@ use crate::file::{error_in, read_versioned};
 const VERSION: u64 = 1;
 /// Values are stored as whole multiples of this share of their row's scale.
 const UNIT: f32 = 1e-4;
+/// A row that is narrower than this says little of its own size.
+const FEW_COLUMNS: usize = 8;
 /// An honest device stays within this many times the noise that the oracle measured for its class.
 const NOISES: f32 = 4.0;
 /// What magnifies the rounding of keys to `f16` magnifies that of `f32` arithmetic too, to at most this share of it.
@@ -105,7 +107,7 @@ pub(super) struct Sample<'a> {
     pub(super) width: usize,
     pub(super) columns: &'a [usize],
     /// The size of each row, in which its errors are measured.
-    pub(super) scales: &'a [f32],
+    pub(super) scales: Vec<f32>,
     /// Each row's values, as shares of its scale.
     pub(super) values: Vec<Vec<f32>>,
     pub(super) limit: f32,
@@ -166,7 +168,13 @@ impl Traced {
             Rounding::Keys => 2.0 * UNIT + NOISES * noise.full,
             Rounding::Activations => 0.01 + NOISES * noise.reduced,
         };
-        let values = values.iter().map(|row| row.iter().map(|&units| units as f32 * UNIT).collect()).collect();
+        // A row of a few values can be near zero by chance, while its errors are as large as any other row's.
+        let typical = (scales.iter().map(|scale| scale * scale).sum::<f32>() / scales.len() as f32).sqrt();
+        let floored = |&scale: &f32| if *width < FEW_COLUMNS { scale.max(typical) } else { scale };
+        let shares = |(row, scale): (&Vec<_>, &f32)| {
+            row.iter().map(|&units| units as f32 * UNIT * (scale / floored(scale))).collect()
+        };
+        let (values, scales) = (values.iter().zip(scales).map(shares).collect(), scales.iter().map(floored).collect());
         Sample { width: *width, columns: &self.columns[&width.to_string()], scales, values, limit }
     }
 
