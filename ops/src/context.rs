@@ -313,12 +313,6 @@ impl Context {
         self.waiting(|| self.device()?.finish_step(outputs))
     }
 
-    /// See [`Device::finds_bad_logits`](crate::Device::finds_bad_logits).
-    pub fn finds_bad_logits(&self, logits: &Tensor) -> Result<bool> {
-        self.check_owner(logits.owner)?;
-        self.device()?.finds_bad_logits(logits)
-    }
-
     /// Waits for all work that has been issued.
     pub fn sync(&self) -> Result<()> {
         self.waiting(|| self.device()?.sync())

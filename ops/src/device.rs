@@ -225,12 +225,6 @@ pub trait Device: Sized + 'static {
         Ok(())
     }
 
-    /// Whether it sees a NaN or +∞ in the logits of a finished step. Greedy decoding downloads only ids, so it goes on
-    /// through such logits unless the device looks at them, as one that can at little cost should.
-    fn finds_bad_logits(&self, _logits: &Self::Tensor) -> Result<bool> {
-        Ok(false)
-    }
-
     /// Waits for all work that has been issued.
     fn sync(&self) -> Result<()> {
         Ok(())

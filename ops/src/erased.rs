@@ -51,7 +51,6 @@ pub(crate) trait AnyDevice: Any {
     fn write_kv(&self, cache: &mut dyn Any, block: usize, data: &KvBlock) -> Result<()>;
     fn new_state(&self, layout: &StateLayout) -> Result<Box<dyn StateStore>>;
     fn finish_step(&self, outputs: &[&Tensor]) -> Result<()>;
-    fn finds_bad_logits(&self, logits: &Tensor) -> Result<bool>;
     fn sync(&self) -> Result<()>;
     fn stall(&self) -> Result<()>;
     fn bucket(&self, step: &Step) -> Option<u64>;
@@ -137,10 +136,6 @@ impl<D: Device> AnyDevice for D {
     fn finish_step(&self, outputs: &[&Tensor]) -> Result<()> {
         let outputs: Vec<_> = outputs.iter().map(|tensor| typed(tensor.stored())).collect::<Result<_>>()?;
         Device::finish_step(self, &outputs)
-    }
-
-    fn finds_bad_logits(&self, logits: &Tensor) -> Result<bool> {
-        Device::finds_bad_logits(self, typed(logits.stored())?)
     }
 
     fn sync(&self) -> Result<()> {

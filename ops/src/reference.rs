@@ -63,10 +63,6 @@ impl Device for Reference {
         blocks.insert(block, data.clone());
         Ok(())
     }
-
-    fn finds_bad_logits(&self, logits: &HostTensor) -> Result<bool> {
-        Ok(!logits.floats().iter().all(|&logit| logit < f32::INFINITY))
-    }
 }
 
 crate::register_device!(Reference);

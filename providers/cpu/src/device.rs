@@ -195,11 +195,6 @@ impl Device for Cpu {
         cache.write(self, block, data)
     }
 
-    fn finds_bad_logits(&self, logits: &CpuTensor) -> Result<bool> {
-        // With no early exit the loop is vectorised.
-        Ok(!logits.values().iter().fold(true, |good, &logit| good & (logit < f32::INFINITY)))
-    }
-
     fn counters(&self) -> Vec<(&'static str, u64)> {
         vec![("threads", self.pool.threads() as u64), ("tensor_allocations", self.recycler.allocations())]
     }

@@ -28,6 +28,9 @@ impl<const GPU: bool> Provider<AllGather> for OnMlx<GPU> {
     const NAME: &'static str = NAME;
 
     fn run(call: &Call<'_, Mlx<GPU>>, args: &AllGatherArgs<'_>) -> Result<Array> {
-        call.device().upload(&args.side_by_side(&call.gather_from_ranks(&values(call, args.x)?)?)?)
+        let all = args.side_by_side(&call.gather_from_ranks(&values(call, args.x)?)?)?;
+        // An upload would round logits to the type of the activations.
+        let array = Array::of_floats(&all.floats(), &[all.shape().rows(), all.shape().cols()])?;
+        call.device().stream.astype(&array, args.x.dtype())
     }
 }
