@@ -134,8 +134,9 @@ mod with_mlx {
     #[test]
     fn greedy_decoding_evaluates_once_a_step_slices_its_cache_and_returns_only_ids() {
         for model in ["tiny-mistral", "tiny-mistral-no-window"] {
-            let run =
-                on_device(&format!("run {model} {} --prefill-chunk 16 --max-tokens 50 --ignore-eos", scattered(40)));
+            // Blocks that are kept for reuse would spread this tiny window's ring too far for a slice.
+            let flags = "--prefill-chunk 16 --max-tokens 50 --ignore-eos --no-prefix-cache";
+            let run = on_device(&format!("run {model} {} {flags}", scattered(40)));
             let (passes, layers) = (3 + 49, 2);
             assert_eq!(run["stats"]["bytes_to_host"], 50 * size_of::<u32>(), "{model}");
             let counters = ["evaluations", "attention_sliced", "attention_gathered", "kv_copies"];
