@@ -45,17 +45,23 @@ impl Share {
         (0..self.ranks).map(move |rank| Self { rank, ..self })
     }
 
-    /// Its part of `total` features, which can be cut only every `grain`. `None` when there are too few for the ranks.
+    /// Its part of `total` features. They are cut only every `grain`, unless that leaves a rank without any. `None` when
+    /// there are fewer than ranks.
     pub fn features(self, total: usize, grain: usize) -> Option<Range<usize>> {
+        let grain = if total / grain < self.ranks { 1 } else { grain };
         let tile = least_multiple(grain, Self::TILE);
         let unit = if total.is_multiple_of(tile) && total / tile >= self.ranks { tile } else { grain };
         self.units(total / unit).map(|units| units.start * unit..units.end * unit)
     }
 
-    /// Its heads of queries and of keys, where the features of all query heads can be cut only every `grain`. When the ranks
+    /// Its heads of queries and of keys, with the features of all query heads cut as [`Share::features`] does. When the ranks
     /// outnumber the KV heads, several have the same one. `None` when there are too few heads for the ranks.
-    pub fn heads(self, [heads, kv_heads]: [usize; 2], head_dim: usize, grain: usize) -> Option<[Range<usize>; 2]> {
-        let (group, fewest) = (heads / kv_heads, least_multiple(grain, head_dim) / head_dim);
+    pub fn heads(self, heads: [usize; 2], head_dim: usize, grain: usize) -> Option<[Range<usize>; 2]> {
+        self.heads_in_runs(heads, least_multiple(grain, head_dim) / head_dim).or_else(|| self.heads_in_runs(heads, 1))
+    }
+
+    fn heads_in_runs(self, [heads, kv_heads]: [usize; 2], fewest: usize) -> Option<[Range<usize>; 2]> {
+        let group = heads / kv_heads;
         let unit = least_multiple(group, fewest);
         if let Some(units) = self.units(heads.div_ceil(unit)) {
             let own = units.start * unit..(units.end * unit).min(heads);
@@ -96,7 +102,8 @@ mod tests {
         assert_eq!(parts(1024, 256), Some(vec![0..512, 512..768, 768..1024]));
         assert_eq!(parts(128, 1), Some(vec![0..64, 64..96, 96..128]));
         assert_eq!(parts(50257, 1), Some(vec![0..16753, 16753..33505, 33505..50257]));
-        assert_eq!(parts(512, 256), None::<Vec<_>>);
+        assert_eq!(parts(512, 256), Some(vec![0..192, 192..352, 352..512]));
+        assert_eq!(parts(2, 1), None::<Vec<_>>);
     }
 
     #[test]
@@ -105,9 +112,7 @@ mod tests {
         assert_eq!(heads(3, [8, 2], 64, 1), Some(vec![[0..2, 0..1], [2..4, 0..1], [4..8, 1..2]]));
         assert_eq!(heads(2, [12, 12], 64, 256), Some(vec![[0..8, 0..8], [8..12, 8..12]]));
         assert_eq!(heads(4, [8, 2], 128, 256), Some(vec![[0..2, 0..1], [2..4, 0..1], [4..6, 1..2], [6..8, 1..2]]));
-        assert_eq!(
-            [heads(5, [8, 2], 128, 256), heads(2, [4, 2], 32, 128), heads(2, [1, 1], 64, 1)],
-            [None, None, None]
-        );
+        assert_eq!(heads(2, [4, 2], 32, 128), Some(vec![[0..2, 0..1], [2..4, 1..2]]));
+        assert_eq!([heads(9, [8, 2], 128, 256), heads(2, [1, 1], 64, 1)], [None, None]);
     }
 }

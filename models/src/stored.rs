@@ -97,6 +97,15 @@ impl Stored {
         }
     }
 
+    /// A rank's columns. Where its share cuts a group, they are widened.
+    pub(crate) fn own_columns(&self, columns: Range<usize>) -> Result<Self> {
+        if self.cuts_a_group(&columns) { self.widened()?.columns(columns) } else { self.columns(columns) }
+    }
+
+    fn cuts_a_group(&self, columns: &Range<usize>) -> bool {
+        [columns.start, columns.end].iter().any(|edge| !edge.is_multiple_of(self.grain()))
+    }
+
     /// These of its columns. A packed matrix can be cut only between its groups.
     pub fn columns(&self, columns: Range<usize>) -> Result<Self> {
         let all = self.shape().cols();
@@ -106,7 +115,7 @@ impl Stored {
         if columns.len() == all {
             return Ok(self.clone());
         }
-        if [columns.start, columns.end].iter().any(|edge| !edge.is_multiple_of(self.grain())) {
+        if self.cuts_a_group(&columns) {
             return Err(self.error(&format!("is packed in groups, which the columns {columns:?} would cut")));
         }
         if let HostWeight::Ggml(blocks) = &self.host {

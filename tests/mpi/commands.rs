@@ -7,7 +7,7 @@ use std::process::Stdio;
 
 use serde_json::Value;
 
-use crate::job::{alone, local, split};
+use crate::job::{Ended, alone, local, split};
 
 /// These have layers with a recurrent state.
 const NOT_SPLIT: [&str; 4] = ["tiny-lfm2", "tiny-qwen3.5", "tiny-qwen3.5-moe", "tiny-qwen3-next"];
@@ -71,7 +71,10 @@ pub fn a_lane_with_ranks_is_recorded_and_checked() {
 }
 
 pub fn each_rank_gets_its_own_device_option() {
-    split(2, "run fixtures/tiny-llama --prompt-ids 1 --device-opt isa=tier{rank}").fails_with(&["tier0"]);
+    split(2, "run fixtures/tiny-llama --prompt-ids 1 --device-opt activations=type{rank}").fails_with(&["type0"]);
+    let run = "run fixtures/tiny-llama --prompt-ids 1 --tensor-parallel 2";
+    let second = format!("{run} --device-opt activations=type{{rank}}");
+    Ended::of(&mut local(&[run, &second])).fails_with(&["rank 1: ", "type1"]);
 }
 
 pub fn a_server_answers_proves_and_ends_cleanly() {

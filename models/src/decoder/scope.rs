@@ -152,15 +152,15 @@ impl<'a> Scope<'a> {
         self.linear_of(site, &self.projection(module, inputs, self.hidden_size(), has_bias)?)
     }
 
-    /// This rank's share of `features`, which can be cut only every `grain`.
+    /// This rank's share of `features`, which are best cut only every `grain`.
     pub fn own_features(&self, features: usize, grain: usize) -> Result<Range<usize>> {
-        let too_few = || self.error(&format!("has {features} inner features in groups of {grain}, which are too few"));
+        let too_few = || self.error(&format!("has {features} inner features, which are too few"));
         self.loader().share().features(features, grain).ok_or_else(too_few)
     }
 
     /// A branch's last projection, of which this rank has only these `inputs`. It holds the sum over the ranks.
     pub fn summed_output(&self, site: &str, projection: &Projection, inputs: Range<usize>) -> Result<Linear> {
-        let own = Projection { weight: projection.weight.columns(inputs)?, bias: projection.bias.clone() };
+        let own = Projection { weight: projection.weight.own_columns(inputs)?, bias: projection.bias.clone() };
         let reduction = self.loader().reduction(&format!("{}.sum", self.site_name(site)), own.weight.shape().rows())?;
         Ok(self.linear_of(site, &own)?.summed(reduction))
     }

@@ -215,10 +215,9 @@ impl Attention {
     }
 
     fn heads_of(&self, scope: &Scope<'_>, share: Share, output: &Projection) -> Result<[Range<usize>; 2]> {
-        let (&Self { heads, kv_heads, head_dim, .. }, grain) = (self, output.grain());
-        let packing = if grain > 1 { format!(", of {head_dim} features in groups of {grain}") } else { String::new() };
-        let too_few = || scope.error(&format!("has {heads} heads and {kv_heads} KV heads{packing}, which are too few"));
-        share.heads([heads, kv_heads], head_dim, grain).ok_or_else(too_few)
+        let Self { heads, kv_heads, head_dim, .. } = *self;
+        let too_few = || scope.error(&format!("has {heads} heads and {kv_heads} KV heads, which are too few"));
+        share.heads([heads, kv_heads], head_dim, output.grain()).ok_or_else(too_few)
     }
 
     fn features(&self, heads: &Range<usize>) -> Range<usize> {

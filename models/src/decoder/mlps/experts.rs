@@ -66,7 +66,7 @@ pub(super) fn own_features(mixture: &Sparse, scope: &Scope<'_>) -> Result<Range<
 /// That part's matrix for each expert, cut to the inner features that are this rank's `own`.
 pub(super) fn weights(mixture: &Sparse, scope: &Scope<'_>, part: usize, own: &Range<usize>) -> Result<Vec<Weight>> {
     for_each_expert(mixture, scope, part, |matrix| {
-        let own = if part == DOWN { matrix.columns(own.clone()) } else { matrix.rows(own.clone()) };
+        let own = if part == DOWN { matrix.own_columns(own.clone()) } else { matrix.rows(own.clone()) };
         scope.loader().weight(&own?, WeightRole::Matmul)
     })
 }
