@@ -97,6 +97,9 @@ TEMPLATES = [
     "{% for x in [] %}{% else %}e{% endfor %}{% for x in [[[]], []] recursive %}({{ loop(x) }})"
     "{% endfor %}{% for x in [1, 1, 2] %}{% if not loop.changed(x) %}{% continue %}"
     "{% elif x == 1 %}a{% else %}b{% endif %}{% endfor %}",
+    "{% set d = {'items': {'a': 1}} %}{{ d.items.a }}|{{ d['items'].a }}{{ {}.keys is defined }}"
+    "{{ namespace(items=2).items }}{{ '<' | safe + '>' }}{{ '<' + '>' | e | e }}"
+    "{{ '<' | safe ~ '>' }}",
 ]
 
 

@@ -86,6 +86,8 @@ impl<'a> Walk<'a> {
         };
         let is_root = std::ptr::eq(value, &self.schema.value);
         let (mut own, mut applied) = (Cost::LEAF, Vec::new());
+        // Optional properties may be left out in any way, which takes a rule for each pair of them.
+        own.bytes += value["properties"].as_object().map_or(0.0, |all| all.len().pow(2) as f64 / 2.0 * VALUE_BYTES);
         for (key, value) in fields {
             own.bytes += key.len() as f64;
             match (key.as_str(), value) {

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::server::{CHAT, MODEL, Server, model_with, run, with};
 
-const TEMPLATE: &str = "{{ tools | tojson }}{{ mood }}{% for m in messages %}<s>{{ m.role }}:{{ m.reasoning_content }}\
+const TEMPLATE: &str = "{{ tools | tojson }}{{ mood }}{% for m in messages %}<s>{{ m.role }}:{{ m.reasoning_content }}{{ m.thinking }}\
     {{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}={{ c.function.arguments.city }}{% endfor %}</s>\
     {% endfor %}{% if add_generation_prompt %}<s>{{ '<think>\n' if enable_thinking }}{% endif %}";
 
@@ -56,7 +56,7 @@ fn the_whole_conversation_reaches_the_template() {
         "chat_template_kwargs": {"mood": "calm"},
     });
     let start = r#"[{"type": "function", "function": {"name": "f", "description": "é"}}]calm"#;
-    let open = format!("{start}<s>system:a\nb</s><s>assistant:hmf=Oslo</s><s>tool:rain");
+    let open = format!("{start}<s>system:a\nb</s><s>assistant:hmhmf=Oslo</s><s>tool:rain");
     assert_eq!(prompt(&server, &request), format!("{open}</s><s>"));
     assert_eq!(prompt(&server, &with(&request, json!({"add_generation_prompt": false}))), format!("{open}</s>"));
     assert_eq!(prompt(&server, &with(&request, json!({"continue_final_message": true}))), open);

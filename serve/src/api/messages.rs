@@ -56,9 +56,6 @@ fn message(path: &str, value: Value, template: &str) -> ApiResult<Value> {
         _ => return Err(fields.error("content", "must be a text or a list of parts")),
     };
     let mut message = json!({"role": role, "content": content});
-    if let Some(reasoning) = fields.take::<String>("reasoning_content")?.or(fields.take("reasoning")?) {
-        message["reasoning_content"] = reasoning.into();
-    }
     if let Some(calls) = fields.take::<Vec<Value>>("tool_calls")?.filter(|calls| !calls.is_empty()) {
         let read = |(index, call)| tool_call(Fields::of(&format!("{path}.tool_calls[{index}]"), call)?);
         message["tool_calls"] = calls.into_iter().enumerate().map(read).collect::<ApiResult<_>>()?;

@@ -80,6 +80,7 @@ impl Conversation {
 
     pub(super) fn variables(&self) -> Result<Map<String, Value>> {
         let mut messages = self.messages.clone();
+        messages.iter_mut().filter_map(Value::as_object_mut).for_each(name_reasoning);
         if self.ending == Ending::Open {
             let Some(Value::String(text)) = messages.last_mut().and_then(|last| last.get_mut("content")) else {
                 return Err(Error::input("the last message has no text to continue"));
@@ -107,5 +108,14 @@ impl Conversation {
             text.truncate(text.rfind(END)?);
         }
         Some(text)
+    }
+}
+
+/// Clients have three names for a message's reasoning. As in `transformers`, it gets the two that templates read.
+fn name_reasoning(message: &mut Map<String, Value>) {
+    let given = |name| message.get(name).filter(|value| !value.is_null());
+    if let Some(reasoning) = ["reasoning_content", "thinking", "reasoning"].into_iter().find_map(given).cloned() {
+        message.entry("thinking").or_insert(reasoning.clone());
+        message.insert("reasoning_content".to_owned(), reasoning);
     }
 }

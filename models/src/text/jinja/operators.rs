@@ -12,6 +12,7 @@ pub(super) fn add_to(jinja: &mut Environment) {
     jinja.add_filter("_iterated", |value: Value| {
         python::require_iterable(&value).and_then(|()| meter::glance(&value)).map(|()| value)
     });
+    jinja.add_filter("_unfolded", |value: Value| value);
     jinja.add_filter("_tuple", Tuple::of);
     jinja.add_filter("_item", |value: &Value, key: &Value| {
         meter::glance(value)?;
@@ -23,15 +24,27 @@ pub(super) fn add_to(jinja: &mut Environment) {
         meter::read(right)?;
         Ok::<_, Error>(python::text(left)? + &python::text(right)?)
     });
+    jinja.add_filter("_method", method);
     jinja.add_filter("_add", add);
     jinja.add_filter("_multiply", multiply);
     jinja.add_filter("_slice", slice);
+}
+
+/// `value.items` and its kin. In Python they are a dict's methods, even where it has such a key, as a JSON schema may.
+fn method(value: &Value, name: &str) -> Result<Value, Error> {
+    let is_dict = value.kind() == ValueKind::Map && meter::require_data(value).is_ok();
+    let uncalled = || Err::<(), _>(invalid("a method must be called where it is named"));
+    if is_dict { Ok(Value::from_function(uncalled)) } else { value.get_attr(name) }
 }
 
 fn add(left: &Value, right: &Value) -> Result<Value, Error> {
     meter::read(left)?;
     meter::read(right)?;
     match (left.as_str(), right.as_str()) {
+        // Python escapes text that is added to one that has passed `safe` or `escape`.
+        (Some(_), Some(_)) if left.is_safe() || right.is_safe() => {
+            Ok(Value::from_safe_string(format!("{}{}", python::escape(left)?, python::escape(right)?)))
+        }
         (Some(left), Some(right)) => Ok([left, right].concat().into()),
         _ if is_list(left) && is_list(right) => Ok(like(left, left.try_iter()?.chain(right.try_iter()?).collect())),
         _ => arithmetic("+", [left, right], i64::checked_add, |left, right| left + right),

@@ -62,6 +62,7 @@ pub(super) fn text(value: &Value) -> Result<String, Error> {
         ValueKind::Seq | ValueKind::Iterable | ValueKind::Map | ValueKind::Number => {
             Layout::new(|value| Ok(repr(value))).write(value, 0)
         }
+        ValueKind::Plain => Err(invalid("a function or a method cannot be printed")),
         _ => Ok(value.to_string()),
     }
 }
@@ -99,9 +100,14 @@ pub(super) fn strip(text: &str, method: &str, chars: Option<&str>) -> Value {
 }
 
 /// `markupsafe.escape(value)`, whose entities are not the library's.
-pub(super) fn escape(value: &Value) -> Result<String, Error> {
+pub(super) fn escape(value: &Value) -> Result<Value, Error> {
+    if value.is_safe() {
+        return Ok(value.clone());
+    }
     let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('\'', "&#39;"), ('"', "&#34;")];
-    Ok(entities.into_iter().fold(text(value)?, |text, (char, entity)| text.replace(char, entity)))
+    Ok(Value::from_safe_string(
+        entities.into_iter().fold(text(value)?, |text, (char, entity)| text.replace(char, entity)),
+    ))
 }
 
 pub(super) fn invalid(message: impl Into<String>) -> Error {

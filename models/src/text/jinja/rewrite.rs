@@ -14,6 +14,7 @@ use super::python::invalid;
 const MAX_BYTES: usize = 1 << 20;
 /// The tokens of one tag, and the `elif`s of a template: the parser recurses for each.
 const MAX_CHAIN: usize = 2000;
+const DICT_METHODS: [&str; 5] = ["copy", "get", "items", "keys", "values"];
 const WHITESPACE: WhitespaceConfig =
     WhitespaceConfig { keep_trailing_newline: false, lstrip_blocks: true, trim_blocks: true };
 
@@ -157,6 +158,9 @@ impl Writer<'_> {
         match expression {
             Expr::Var(it) => it.id.to_owned(),
             Expr::Const(it) => it.value.as_str().map_or_else(|| format!("{:?}", it.value), quoted),
+            Expr::GetAttr(it) if DICT_METHODS.contains(&it.name) => {
+                format!("({}|_method({}))", self.operand(&it.expr), quoted(it.name))
+            }
             Expr::GetAttr(it) => format!("{}.{}", self.primary(&it.expr), it.name),
             Expr::GetItem(it) => format!("{}|_item({})", self.operand(&it.expr), self.expression(&it.subscript_expr)),
             Expr::Slice(it) => {
@@ -238,7 +242,8 @@ impl Writer<'_> {
             BinOpKind::Add => filter("_add"),
             BinOpKind::Mul => filter("_multiply"),
             BinOpKind::Concat => filter("_concat"),
-            BinOpKind::ScAnd => logical("and"),
+            // The library folds `1 and 0` to false, and not to 0.
+            BinOpKind::ScAnd => logical("and") + "|_unfolded",
             BinOpKind::ScOr => logical("or"),
             BinOpKind::Eq => native("=="),
             BinOpKind::Ne => native("!="),
@@ -262,7 +267,11 @@ impl Writer<'_> {
             Expr::GetAttr(method) if method.name == "changed" => "|_read",
             _ => "",
         };
-        format!("{}({})", self.primary(&call.expr), self.arguments(&call.args, filter))
+        let callee = match &call.expr {
+            Expr::GetAttr(method) => format!("{}.{}", self.primary(&method.expr), method.name),
+            function => self.primary(function),
+        };
+        format!("{callee}({})", self.arguments(&call.args, filter))
     }
 
     fn arguments(&self, arguments: &[CallArg], filter: &str) -> String {
