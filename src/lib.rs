@@ -12,6 +12,8 @@ pub use opsel_gpu as gpu;
 pub use opsel_metal as metal;
 #[cfg(feature = "mpi")]
 pub use opsel_mpi as mpi;
+#[cfg(feature = "serve")]
+pub use opsel_serve as serve;
 #[cfg(feature = "tenstorrent")]
 pub use opsel_tenstorrent as tenstorrent;
 

@@ -21,6 +21,7 @@ jobs:
           - { job: workflow, os: ubuntu-24.04 }
           - { job: cpu, os: ubuntu-24.04 }
           - { job: cpu, os: ubuntu-24.04-arm }
+          - { job: serve, os: ubuntu-24.04 }
           - { job: package, os: ubuntu-24.04 }
           - { job: loom, os: ubuntu-24.04 }
           - { job: arm, os: ubuntu-24.04 }

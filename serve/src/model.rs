@@ -14,6 +14,8 @@ pub(crate) struct Model {
     pub loaded_at: u64,
     pub checkpoint: Arc<Checkpoint>,
     pub defaults: GenerationDefaults,
+    /// The bias that keeps the model from the tokens that its config suppresses.
+    pub suppression: Vec<(u32, f32)>,
     pub positions: usize,
     /// A base model has none, and still serves completions.
     template: Result<ChatTemplate>,
@@ -27,8 +29,17 @@ impl Model {
             return Err(Error::input(format!("{name} has no tokenizer.json or GGUF vocabulary, which a server needs")));
         }
         let (template, defaults) = (checkpoint.chat_template(), checkpoint.generation_defaults()?);
-        let grammars = OnceLock::new();
-        Ok(Self { name: name.to_owned(), loaded_at: now(), checkpoint, defaults, positions, template, grammars })
+        let (suppression, grammars) = (checkpoint.suppression()?, OnceLock::new());
+        Ok(Self {
+            name: name.to_owned(),
+            loaded_at: now(),
+            checkpoint,
+            defaults,
+            suppression,
+            positions,
+            template,
+            grammars,
+        })
     }
 
     pub(crate) fn tokenizer(&self) -> &Tokenizer {

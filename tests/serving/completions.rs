@@ -176,6 +176,13 @@ fn what_a_request_leaves_out_comes_from_the_generation_config() {
 }
 
 #[test]
+fn no_bias_brings_back_a_token_that_the_generation_config_suppresses() {
+    let model = model_with(&[("generation_config.json", r#"{"suppress_tokens": [9]}"#)]);
+    let request = with(&greedy(), json!({"logit_bias": {"9": 100, "10": 50}, "max_tokens": 2}));
+    assert_eq!(Server::of(&model, &[]).post(COMPLETIONS, &request).choice()["token_ids"], json!([10, 10]));
+}
+
+#[test]
 fn the_tokenizer_is_served_too() {
     let server = Server::of("fixtures/tiny-llama", &[]);
     let tokens = |request| server.post("/tokenize", &request).json()["tokens"].take();

@@ -141,7 +141,7 @@ fn logit_bias(fields: &mut Fields, model: &Model) -> ApiResult<Vec<(u32, f32)>> 
     if biases.values().any(|bias| bias.abs() > 100.0) {
         return Err(fields.error("logit_bias", "a bias is from -100 to 100"));
     }
-    Ok(biases.into_iter().collect())
+    Ok(model.suppression.iter().copied().chain(biases).collect())
 }
 
 fn stop_strings(fields: &mut Fields) -> ApiResult<Vec<String>> {
