@@ -27,8 +27,6 @@ UNIT = 1e-4
 GROUP = 32
 # Models hand their convolutions to this function, and never call those modules themselves.
 CONVOLVE = "causal_conv1d_forward"
-# It expands latents into keys and values, which a model with a latent cache never computes.
-EXPANSION = "kv_b_proj"
 
 
 @dataclass
@@ -107,11 +105,7 @@ def trace(
     the input of each projection is rounded to 8 bits.
     """
     layers = find_layers(model)
-    weighted = {
-        name: it
-        for name, it in weighted_modules(model).items()
-        if not holds_weighted(it) and not name.endswith(EXPANSION)
-    }
+    weighted = {name: it for name, it in weighted_modules(model).items() if not holds_weighted(it)}
     names = {module: name for name, module in weighted.items()}
     samples: dict[Place, Sample] = {}
 

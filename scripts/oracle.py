@@ -122,7 +122,7 @@ def write_activations(
     short = [longest[:switch] for switch in lengths.rope_switches(model) if switch < len(longest)]
     traced = [longest, *short, *(ids for ids in far if len(ids) <= MAX_TRACED_IDS)]
     names = activations.stored_names(model, checkpoint.stored_values(folder))
-    packed = folder.is_file() or "quantization" in provenance["config"]
+    packed = folder.is_file() or any(key.startswith("quantization") for key in provenance["config"])
     content, *further = (activations.record(model, ids, names, packed) for ids in traced)
     if left_out := activations.left_out(model, content):
         print(f"activations.json has no samples of {', '.join(left_out)}")

@@ -8,6 +8,7 @@ import transformers
 
 import checkpoint
 import mlx_layouts
+import scaled_floats
 from checkpoint import InputError
 
 # What a wrapper puts before a text model's names, and what that model alone has there.
@@ -47,6 +48,7 @@ def text_parts(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     config = checkpoint.read_config(folder)
     text = text_config(config)
     weights = checkpoint.dense_weights(folder, config.get("quantization") or {})
+    weights = scaled_floats.widen(weights, config.get("quantization_config") or {})
     if "text_config" in config:
         named = ((name, text_name(name)) for name in weights)
         weights = {new: weights[old] for old, new in named if new != old or "lm_head" in old}
