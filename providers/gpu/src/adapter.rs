@@ -168,6 +168,7 @@ pub fn shader_module(device: &wgpu::Device, name: &str, source: &str) -> wgpu::S
     let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, int_div_checks: false, ..checked };
     let source = wgpu::ShaderSource::Wgsl(source.into());
     // SAFETY: each loop of a kernel counts up to a size of a validated call, and each divisor is such a size, above 0.
+    // Whoever gives the option `kernels` answers for theirs.
     unsafe { device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label: Some(name), source }, checks) }
 }
 

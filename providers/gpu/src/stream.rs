@@ -93,19 +93,25 @@ impl Stream {
 
     /// Runs calls of wgpu, which tells of an error through a callback, and in a few calls by a panic.
     pub fn guarded<T>(&self, calls: impl FnOnce() -> T) -> Result<T> {
-        let result = self.lost.get().is_none().then(|| catch_unwind(AssertUnwindSafe(calls)));
-        let error = self.error.lock().take().or_else(validation::complaint);
-        match (result, error) {
-            (Some(_), Some(error)) if self.lost.get().is_none() => Err(Error::device(error)),
-            (Some(Ok(value)), None) if self.lost.get().is_none() => Ok(value),
-            (result, _) => {
-                let panic = result.and_then(Result::err).and_then(|panic| panic.downcast::<String>().ok());
-                let why = self.lost.get_or_init(|| panic.map_or("wgpu panicked".into(), |message| *message)).trim();
-                Err(Error::device(format!(
-                    "the GPU was lost ({why}): its driver reset it or it was removed, so the model must be loaded again"
-                )))
-            }
-        }
+        self.check_not_lost()?;
+        let result = catch_unwind(AssertUnwindSafe(calls));
+        let error = match (result, self.error.lock().take().or_else(validation::complaint)) {
+            (Ok(value), None) => return self.check_not_lost().map(|()| value),
+            (_, Some(error)) => error,
+            (Err(panic), None) => panic.downcast().map_or("wgpu panicked".to_owned(), |message| *message),
+        };
+        // A loss may be told only to one who waits, and it explains any other error.
+        drop(catch_unwind(AssertUnwindSafe(|| self.device.poll(wgpu::PollType::wait_indefinitely()))));
+        self.check_not_lost().and(Err(Error::device(error)))
+    }
+
+    fn check_not_lost(&self) -> Result<()> {
+        self.lost.get().map_or(Ok(()), |why| {
+            Err(Error::device(format!(
+                "the GPU was lost ({}): its driver reset it or it was removed, so the model must be loaded again",
+                why.trim()
+            )))
+        })
     }
 
     fn issuing<T>(&self, calls: impl FnOnce(&mut Open) -> T) -> Result<T> {
