@@ -74,7 +74,7 @@ fn dispatches(sizes: Sizes, layers: usize, [is_4_bit, is_tied]: [bool; 2], promp
     let folder = tempfile::tempdir().unwrap();
     let file_bytes = write_checkpoint(folder.path(), sizes, layers, is_4_bit, is_tied);
     let context = Context::open(&ContextOptions::new("gpu").strict(true)).unwrap();
-    let (checkpoint, work) = (Checkpoint::open(folder.path()).unwrap(), [Request::new(vec![1; prompt], 3)]);
+    let (checkpoint, work) = (Checkpoint::open(folder.path()).unwrap(), [Request::new(vec![1; prompt], 4)]);
     let mut engine = Engine::load(&context, &checkpoint, &EngineOptions::default(), &work).unwrap();
 
     let mut counts = Vec::new();
@@ -84,14 +84,17 @@ fn dispatches(sizes: Sizes, layers: usize, [is_4_bit, is_tied]: [bool; 2], promp
         counts.push(stats.device_counters.into_iter().chain(own).collect::<BTreeMap<_, _>>());
     };
     engine.generate(&work, note).unwrap();
-    let in_last_step = |name: &str| counts[2][name] - counts[1][name];
+    let in_last_step = |name: &str| counts[3][name] - counts[2][name];
     let names = ["replayed_steps", "submissions", "buffers", "bind_groups", "kernels", "bytes_to_host"];
     assert_eq!(names.map(in_last_step), [1, 1, 0, 0, 0, 4], "{names:?}");
 
-    let size = counts[2]["weight_bytes"] as f64 / file_bytes as f64;
+    let size = counts[3]["weight_bytes"] as f64 / file_bytes as f64;
     assert!((0.99..=1.05).contains(&size), "the weights take {size} times their file");
-    println!("{sizes:?}, {layers} layers: {} dispatches, weights {size:.4} of the file", in_last_step("dispatches"));
-    in_last_step("dispatches")
+    let [dispatches, microseconds] = ["dispatches", "issuing_microseconds"].map(in_last_step);
+    println!(
+        "{sizes:?} × {layers}: {dispatches} dispatches, issued in {microseconds} µs; weights {size:.4} of the file"
+    );
+    dispatches
 }
 
 #[test]
@@ -106,4 +109,10 @@ fn a_layer_of_mistral_7b_decodes_in_eight_dispatches_and_a_replayed_step_makes_n
 fn a_long_context_adds_one_dispatch_and_a_tied_table_is_held_once() {
     let [one, two] = [1, 2].map(|layers| dispatches(SMALL, layers, [false, true], 300));
     assert_eq!(two - one, 9);
+}
+
+/// In a release build, with `--nocapture`, this shows the host's time for a step.
+#[test]
+fn a_step_of_32_layers_is_still_one_submission() {
+    assert_eq!(dispatches(SMALL, 32, [false, false], 1), 32 * 8 + 6);
 }
