@@ -144,8 +144,8 @@ fn logits_keep_the_bits_that_bf16_would_lose() {
     let _turn = take_turn();
     let context = open();
     let x = context.upload(&HostTensor::from_f32(Shape::new(1, INPUTS), vec![1.0; INPUTS]).unwrap()).unwrap();
-    // The small term comes first, so that it passes through every partial sum.
-    let row = |small: f32| [small, 1024.0].into_iter().chain([0.0; INPUTS - 2]);
+    // The terms lie apart, since the matrix unit rounds each 8 neighbouring products to the largest of them.
+    let row = |small: f32| [small].into_iter().chain([0.0; 39]).chain([1024.0]).chain([0.0; INPUTS - 41]);
     let table = HostTensor::from_floats(Shape::new(2, INPUTS), DType::BF16, row(0.25).chain(row(0.5))).unwrap();
     let head = context.weight(HostWeight::Dense(table), WeightRole::Matmul).unwrap();
 
