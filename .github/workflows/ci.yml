@@ -29,6 +29,7 @@ jobs:
           - { job: gpu, os: macos-15 }
           - { job: mlx, os: ubuntu-24.04 }
           - { job: mlx, os: macos-15 }
+          - { job: mpi, os: ubuntu-24.04 }
           - { job: macos-cross, os: ubuntu-24.04 }
     steps:
       - uses: actions/checkout@v7
@@ -41,6 +42,9 @@ jobs:
         with:
           key: ${{ matrix.job }}
           workspaces: ${{ matrix.job == 'gpu' && '. -> target/gpu' || '.' }}
+      # Ubuntu lets only root make the namespaces that this job needs.
+      - if: matrix.job == 'mpi'
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       # Run directly, a script that cannot run exits 3, so its job is never green.
       - run: bash .ci/jobs/${{ matrix.job }}
       # A run that failed has evidence too. Committing these files gives matrix.md its Metal column.

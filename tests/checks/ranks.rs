@@ -81,7 +81,7 @@ fn gate_on(model: &str, others: &[ContextOptions]) -> Result<GateReport> {
 
 #[test]
 fn a_model_passes_its_gate_when_ranks_outnumber_its_kv_heads_or_split_it_unevenly() {
-    for (model, ranks) in [("tiny-mistral", 4), ("tiny-odd", 3), ("tiny-qwen3-moe", 3), ("tiny-olmo2", 3)] {
+    for (model, ranks) in [("tiny-mistral", 4), ("tiny-odd", 3), ("tiny-deepseek-v3", 3), ("tiny-olmo2", 3)] {
         let report = gate_on(model, &vec![cpu(); ranks - 1]).unwrap();
         assert_eq!((report.verdict, report.ranks), (Verdict::Pass, ranks), "{model}: {report}");
         assert!(report.stats.selections("AllReduce") > 0 && report.stats.bytes_to_peers > 0);
@@ -90,7 +90,7 @@ fn a_model_passes_its_gate_when_ranks_outnumber_its_kv_heads_or_split_it_unevenl
 
 #[test]
 fn a_fallback_on_another_rank_fails_the_proof_and_is_named() {
-    let report = gate_on("tiny-llama", &[cpu(), cpu().disable("Embedding")]).unwrap();
+    let report = gate_on("tiny-llama", &[cpu(), cpu().disable("Embedding:*")]).unwrap();
     assert_eq!((report.verdict, report.passed), (Verdict::Fail, report.prompts));
     let problems = &report.proof.problems;
     assert!(!problems.is_empty() && problems.iter().all(|it| it.starts_with("rank 2: ")), "{problems:?}");
