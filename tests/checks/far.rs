@@ -37,14 +37,15 @@ fn a_right_model_passes_on_both_sides_of_its_window_and_its_switch() {
 
 #[test]
 fn a_window_that_is_left_out_or_wrong_angles_past_the_switch_fail_only_the_far_prompts() {
-    let mistakes: [(fn(&mut Value), _, _); 2] = [
-        (|config| config["sliding_window"] = Value::Null, 16, 510),
-        (|config| config["rope_parameters"]["long_factor"][3] = json!(2.0), 17, 768),
+    let mistakes: [(fn(&mut Value), _); 2] = [
+        (|config| config["sliding_window"] = Value::Null, 510),
+        (|config| config["rope_parameters"]["long_factor"][3] = json!(2.0), 768),
     ];
-    for (mistake, passed, tokens) in mistakes {
+    for (mistake, tokens) in mistakes {
         let folder = claiming(mistake);
-        let gate = opsel_at("gate {} --goldens {}", folder.path()).exits(1).says(&format!("FAIL: {passed} of 18"));
-        gate.says(&format!("prompt {} ({tokens} tokens): ", passed + 1)).says("the model is miswired");
+        // The shorter one passes the switch too, as it is continued.
+        let gate = opsel_at("gate {} --goldens {}", folder.path()).exits(1).says("FAIL: 16 of 18");
+        gate.says("prompt 17 (510 tokens): ").says("prompt 18 (768 tokens): ").says("the model is miswired");
         let place = "FAIL: layer 0, at the input of model.layers.0.self_attn.o_proj";
         let diff = opsel_at("diff {} --goldens {}", folder.path()).exits(1);
         diff.says(&format!("{place}, only in the prompt of {tokens} tokens"));

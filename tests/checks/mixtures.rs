@@ -7,7 +7,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::model_author::{copy_of, edit};
-use crate::{opsel, opsel_at};
+use crate::{opsel, opsel_at, read_json};
 
 const FOUR_BITS: &str = "tests/checks/tiny-mixtral-4bit";
 
@@ -20,6 +20,19 @@ fn a_near_tie_between_experts_does_not_fail_the_gate() {
     let report = opsel(&format!("{gate} --json")).exits(0).json();
     let followed = report["results"].as_array().unwrap().iter().filter(|result| result["expert_near_ties"] != 0);
     assert!((1..4).contains(&followed.count()) && report["logprob_limit_nats"] == 0.25, "{report}");
+}
+
+#[test]
+fn what_near_ties_do_to_other_tokens_is_excused_and_shown() {
+    let (folder, mut stored) = (tempfile::tempdir().unwrap(), read_json(format!("{FOUR_BITS}/activations.json")));
+    // Tokens that attend to one with other experts are off by 0.12 here, and by 0.03 without that.
+    let modules = stored["modules"].as_array().unwrap();
+    let attention = modules.iter().find(|it| it["name"] == "model.layers.1.self_attn.o_proj").unwrap();
+    for sample in ["input", "output"].map(|side| attention[side].as_u64().unwrap() as usize) {
+        stored["samples"][sample]["noise"]["reduced"] = json!(0.015);
+    }
+    fs::write(folder.path().join("activations.json"), stored.to_string()).unwrap();
+    opsel_at(&format!("diff {FOUR_BITS} --goldens {{}}"), folder.path()).exits(0).says("excused: what follows from");
 }
 
 /// Doubles a `bf16` matrix, and lets the goldens claim the new weights.

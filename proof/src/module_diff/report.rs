@@ -185,6 +185,9 @@ impl fmt::Display for ModuleDiffReport {
         }
         wrong.hint.iter().try_for_each(|hint| writeln!(f, "  hint   {hint}"))?;
         writeln!(f, "if `diff` without --goldens passes, the device is right and the model is miswired here")?;
+        if *precision != Precision::Full && wrong.error < 2.0 * wrong.limit {
+            writeln!(f, "so small a difference may yet be rounding, which `--device reference` does not have")?;
+        }
         let layer = wrong.layer.map(|layer| format!("layer {layer}, at ")).unwrap_or_default();
         let prompt = match self.prompt_tokens.len() {
             1 => String::new(),
