@@ -4,12 +4,11 @@ use std::io;
 use std::path::Path;
 
 use opsel_models::Checkpoint;
-use opsel_ops::{Error, Platform, Result, registry};
+use opsel_ops::{Error, Result, registry};
 use sha2::{Digest, Sha256};
 
 use super::plan::{EMBEDDED, Lane, Model};
 use super::{Matrix, digest};
-use crate::lane::lane_name_on;
 use crate::{Goldens, shell_word};
 
 /// A hash of the sources of `opsel-ops` in this build.
@@ -94,13 +93,13 @@ impl Matrix {
         Ok((checkpoint, Goldens::open(&self.root.join(goldens))?))
     }
 
-    /// A hash of what a gate is given: its row of the plan, the goldens, the lane's golden pair and the gate's limits.
-    pub(super) fn inputs_sha256(&self, model: &Model, device: &str, platform: Platform) -> Result<String> {
+    /// A hash of what a gate is given: its row of the plan, the goldens, the golden pair of this name and the gate's limits.
+    pub(super) fn inputs_sha256(&self, model: &Model, pair: &str) -> Result<String> {
         let goldens = match &model.goldens {
             None => self.embedded_for(model)?.goldens.replace('\r', ""),
             Some(folder) => {
                 let folder = self.root.join(folder);
-                digest::sha256(&folder, &Goldens::files_in(&folder, &lane_name_on(device, platform))).map_err(input)?
+                digest::sha256(&folder, &Goldens::files_in(&folder, pair)).map_err(input)?
             }
         };
         Ok(sha256_of_lines([model.model.as_str(), &format!("{:?}", model.rope), &goldens, &Goldens::limits()]))

@@ -90,7 +90,7 @@ impl Matrix {
         Errand::Lane { options: options.device_options().clone(), model: part.to_owned() }.send(&context)?;
         if let Some(model) = self.plan.models.iter().find(|model| model.name == part) {
             // Hashed first, a file that changes during the run makes its result stale.
-            let inputs_sha256 = Some(self.inputs_sha256(model, &blank.device, blank.info.platform)?);
+            let inputs_sha256 = Some(self.inputs_sha256(model, &lane_name(&context))?);
             let checkpoint_sha256 = self.checkpoint_sha256(model)?;
             let result = ModelResult { inputs_sha256, checkpoint_sha256, ..self.gate_model(&context, model)? };
             evidence.models.insert(part.to_owned(), result);

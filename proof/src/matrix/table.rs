@@ -11,6 +11,7 @@ use super::findings::check_names;
 use super::inputs::{OPS_SHA256, case_ids_sha256};
 use super::plan::{self, Lane, Model};
 use crate::file::error_in;
+use crate::lane::{lane_name_on, with_ranks};
 
 pub(super) const OPS_TITLE: &str = "Ops: conformance of every available provider";
 pub(super) const MODELS_TITLE: &str = "Models: the parity gate on an outside oracle's goldens, with the backend proof";
@@ -182,9 +183,10 @@ impl Matrix {
         let Some((Evidence { device, info, .. }, result)) = column.model(&model.name) else {
             return Ok(Cell::not_run());
         };
+        let pair = with_ranks(lane_name_on(device, info.platform), column.lane.ranks());
         let stale = if column.stale.is_some() {
             column.stale
-        } else if result.inputs_sha256 != Some(self.inputs_sha256(model, device, info.platform)?) {
+        } else if result.inputs_sha256 != Some(self.inputs_sha256(model, &pair)?) {
             Some("the model's row, its goldens, the lane's golden pair or the gate's limits have changed")
         } else {
             let hashes = result.checkpoint_sha256.clone().zip(self.checkpoint_sha256(model)?);
