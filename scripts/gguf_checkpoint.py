@@ -1,6 +1,7 @@
 """Reads a GGUF file for the oracle, through `transformers` and the `gguf` package."""
 
 import json
+import math
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -67,6 +68,8 @@ def rope_scaling(path: Path) -> dict[str, Any]:
     kind = field(path, "{}.rope.scaling.type") or "linear"
     if kind == "none" or not stated["factor"]:
         return {}
+    if kind == "yarn" and (more := field(path, "{}.rope.scaling.attn_factor")):
+        stated["attention_factor"] = more * (1 + 0.1 * math.log(max(stated["factor"], 1)))
     return {"rope_type": kind} | {key: value for key, value in stated.items() if value is not None}
 
 

@@ -163,6 +163,8 @@ fn metadata_of_another_model_is_refused_by_its_key() {
         ("prism.hadamard.weight_names", json!(["blk.0.attn_q.weight"])),
         ("tokenizer.ggml.metaspace.prepend_scheme", json!("first")),
         ("llama.block_count", json!(null)),
+        ("llama.block_count", json!(1)),
+        ("llama.expert_weights_norm", json!(false)),
         ("tokenizer.ggml.model", json!("bert")),
         ("tokenizer.ggml.pre", json!("superbpe")),
         ("tokenizer.ggml.merges", json!(["no such"])),

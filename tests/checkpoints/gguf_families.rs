@@ -82,13 +82,19 @@ fn phi_3_on_both_sides_of_its_trained_length_and_with_a_window() {
     assert_alike(&phi3(windowed()), &windowed());
 }
 
+#[track_caller]
+fn assert_may_be_quantised(gguf: Gguf, chosen: fn(&str) -> bool) {
+    let (mut packed, dense) = (gguf.clone(), gguf.map(chosen, |value| f32::from(code(value)) / 128.0));
+    packed.tensors.iter_mut().filter(|(name, _)| chosen(name)).for_each(|(_, tensor)| *tensor = q8_0(tensor));
+    assert_eq!(packed.with_run(|run| logprobs(run, 9)), dense.with_run(|run| logprobs(run, 9)));
+}
+
 #[test]
 fn matrices_that_are_cut_or_joined_may_be_quantised() {
-    let is_cut = |name: &str| name.contains("attn_q") && !name.contains("norm") || name.contains("ffn_up");
     for gguf in [phi3(Form::of("phi3")), tiled(hybrid("qwen3.5", "qwen35"))] {
-        let (mut packed, dense) = (gguf.clone(), gguf.map(is_cut, |value| f32::from(code(value)) / 128.0));
-        packed.tensors.iter_mut().filter(|(name, _)| is_cut(name)).for_each(|(_, tensor)| *tensor = q8_0(tensor));
-        assert_eq!(packed.with_run(|run| logprobs(run, 9)), dense.with_run(|run| logprobs(run, 9)));
+        assert_may_be_quantised(gguf, |name| {
+            name.contains("attn_q") && !name.contains("norm") || name.contains("ffn_up")
+        });
     }
 }
 
@@ -232,7 +238,7 @@ fn deepseek_v3_with_one_tensor_for_keys_and_values_or_two() {
         let keys = (0..4 * 32 * 24).map(|at| both[(at / (32 * 24) * 40 + at % 24) * 32 + at / 24 % 32]);
         let values = both.chunks(40 * 32).flat_map(|head| &head[24 * 32..]).copied();
         gguf = gguf.put(&format!("blk.{layer}.attn_k_b.weight"), Tensor::new("F32", &[4, 32, 24], keys));
-        gguf = gguf.put(&format!("blk.{layer}.attn_v_b.weight"), Tensor::new("F32", &[4, 16, 32], values));
+        gguf = gguf.put(&format!("blk.{layer}.attn_v_b.weight"), Tensor::new("BF16", &[4, 16, 32], values));
     }
     let gguf = gguf.with(json!({
         "attention.key_length": 48, "attention.value_length": 32, "attention.key_length_mla": 40,
@@ -240,6 +246,7 @@ fn deepseek_v3_with_one_tensor_for_keys_and_values_or_two() {
     }));
     assert_alike(&gguf, &form());
     assert_alike(&gguf.clone().with(json!({"expert_gating_func": null})), &form());
+    assert_may_be_quantised(gguf.clone(), |name| name.contains("attn_v_b") || name.contains("attn_q_b"));
     gguf.with(json!({"expert_gating_func": 1})).assert_refused(&["expert_gating_func", "V2"]);
 }
 

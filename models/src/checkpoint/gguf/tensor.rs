@@ -8,6 +8,7 @@ use opsel_ops::{Bytes, DType, Error, HostTensor, Result, Shape};
 use safetensors::Dtype;
 
 use crate::checkpoint::tensors::{Element, StoredTensor, View};
+use crate::files::derived;
 
 /// Values are read only from norms and the like.
 const MAX_VALUES: usize = 1 << 18;
@@ -51,8 +52,8 @@ impl GgufTensor {
         starts.zip(sizes).map(|(start, size)| self.rows(start..start + size)).collect()
     }
 
-    /// The rows of all `pieces`, which must have one type and one shape of row. They are copied when first read, and
-    /// the copy stays in memory.
+    /// The rows of all `pieces`, which must have one type and one shape of row. They are copied to a temporary
+    /// file when first read.
     pub fn join(pieces: &[Self]) -> Result<Self> {
         let first = pieces.first().ok_or_else(|| Error::input("there are no tensors to join"))?;
         let differs =
@@ -62,7 +63,7 @@ impl GgufTensor {
         }
         let rows: usize = pieces.iter().map(|piece| piece.shape()[0]).sum();
         let parts = Vec::from_iter(pieces.iter().map(|piece| piece.tensor.bytes.clone()));
-        let bytes = Bytes::deferred(rows * first.row_bytes()?, move || {
+        let bytes = derived(rows * first.row_bytes()?, move || {
             let joined = Vec::from_iter(parts.iter().map(|part| &part[..])).concat();
             parts.iter().for_each(Bytes::release);
             joined

@@ -256,6 +256,11 @@ impl GgufTranslation<'_> {
     fn drop_draft_layers(&mut self) -> Result<()> {
         let drafting = self.layers()?..self.size("block_count")?;
         let layer = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
+        if let Some(name) =
+            self.tensors.keys().find(|name| layer(name).is_some_and(|layer: usize| layer >= drafting.end))
+        {
+            return Err(self.error("block_count", format!("is {}, but the file has the tensor {name}", drafting.end)));
+        }
         self.tensors.retain(|name, _| layer(name).is_none_or(|layer| !drafting.contains(&layer)));
         Ok(())
     }

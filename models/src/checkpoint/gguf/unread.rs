@@ -38,7 +38,7 @@ impl GgufTranslation<'_> {
         let field = |name| self.field(name).cloned().unwrap_or_default();
         for key in self.unread().into_iter().filter(|key| !HARMLESS.iter().any(|start| key.starts_with(start))) {
             let neutral = match key {
-                "attention.causal" => json!(true),
+                "attention.causal" | "expert_weights_norm" => json!(true),
                 "attention.value_length" | "attention.key_length_swa" | "attention.value_length_swa" => {
                     field("head_dim")
                 }
