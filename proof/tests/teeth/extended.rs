@@ -1,4 +1,4 @@
-//! The ops of `opsel_ops::extended`, written apart from their references, with their planted faults.
+//! The row-wise ops of `opsel_ops::extended`, written apart from their references, with their planted faults.
 
 use opsel_models::{Engine, EngineOptions, Request};
 use opsel_ops::extended::*;
@@ -16,14 +16,15 @@ plant! { FAULTS:
     WholeFactor = "scale-factor-truncated" in Scale on "tiny-gemma3";
     TableByRow = "position-table-by-row" in PositionEmbedding on "tiny-gpt2";
     TurnsTheEnd = "partial-rope-turns-the-end" in RopePartial on "tiny-phi3";
-    LastExpertUnseen = "routing-skips-last-expert" in RouteExperts on "tiny-mixtral";
-    LastOfTiedExperts = "routing-takes-last-of-tie" in RouteExperts on "tiny-mixtral";
-    FirstPart = "experts-all-read-first-part" in ExpertMatmul on "tiny-mixtral";
-    AlwaysNormalised = "mixture-always-normalised" in MixExperts on "tiny-qwen3-moe";
+    HardCap = "cap-is-a-clamp" in SoftCap on "tiny-gemma2";
+    SiluGate = "gate-by-silu-not-sigmoid" in Multiply on "tiny-qwen3-5";
+    GateClampedBelow = "swiglu-clamps-gate-both-ways" in ClampedSwiglu on "tiny-gpt-oss";
+    SmoothFactor = "position-factor-not-floored" in ScaleByPosition on "tiny-ministral3";
+    FirstColumns = "slices-first-columns" in SliceColumns on "tiny-gemma4";
 }
 
-register_provider!(Kernels<Honest>: ExpertMatmul, Gelu, LayerNorm, MixExperts, PositionEmbedding, RopePartial);
-register_provider!(Kernels<Honest>: RouteExperts, Scale);
+register_provider!(Kernels<Honest>: ClampedSwiglu, Gelu, LayerNorm, Multiply, PositionEmbedding, RopePartial, Scale);
+register_provider!(Kernels<Honest>: ScaleByPosition, SliceColumns, SoftCap);
 
 provide!(LayerNorm -> HostTensor, |call, args| {
     let (x, weight, bias) = (call.tensor(args.x)?.floats(), call.weight(args.weight)?, call.weight(args.bias)?);
@@ -45,7 +46,6 @@ fn phi(x: f64) -> f64 {
 }
 
 provide!(Gelu -> HostTensor, |call, args| {
-    let sigmoid = |x: f32| 1.0 / (1.0 + (-x).exp());
     let gelu = |x: f32| match args.form {
         _ if is::<F, SigmoidGelu>() => x * sigmoid(1.702 * x),
         GeluForm::Exact => x * phi(x.into()) as f32,
@@ -85,46 +85,42 @@ provide!(RopePartial -> HostTensor, |call, args| {
     call.device().store(args.x.shape(), out)
 });
 
-provide!(RouteExperts -> HostTensor, |call, args| {
-    let mut ids = Vec::new();
-    for row in call.tensor(args.logits)?.floats().chunks(args.logits.cols()) {
-        let seen = (row.len() - usize::from(is::<F, LastExpertUnseen>())).max(args.chosen);
-        let mut left = row[..seen].to_vec();
-        for _ in 0..args.chosen {
-            let top = left.iter().copied().fold(f32::MIN, f32::max);
-            let mut tied = (0..seen).filter(|&id| left[id] == top);
-            let id = if is::<F, LastOfTiedExperts>() { tied.next_back() } else { tied.next() }.unwrap_or(0);
-            left[id] = f32::NEG_INFINITY;
-            ids.push(id as u32);
-        }
-    }
-    HostTensor::from_u32(Shape::new(args.logits.rows(), args.chosen), ids)
+provide!(SoftCap -> HostTensor, |call, args| {
+    let (x, cap) = (call.tensor(args.x)?.floats(), args.cap);
+    let capped = |x: &f32| if is::<F, HardCap>() { x.clamp(-cap, cap) } else { (x / cap).tanh() * cap };
+    call.device().store(args.x.shape(), x.iter().map(capped))
 });
 
-provide!(ExpertMatmul -> HostTensor, |call, args| {
-    let (x, shape, chosen) = (call.tensor(args.x)?.floats(), args.expert_shape(), args.ids.cols());
-    let mut out = Vec::new();
-    for (index, id) in call.tensor(args.ids)?.ids()?.into_iter().enumerate() {
-        let part = if is::<F, FirstPart>() || args.x.cols() == shape.cols() { 0 } else { index % chosen };
-        let x = &x[index / chosen * args.x.cols() + part * shape.cols()..][..shape.cols()];
-        out.extend(call.weight(&args.experts[id as usize])?.chunks(shape.cols()).map(|row| dot(x, row)));
-    }
-    call.device().store(Shape::new(args.x.rows(), chosen * shape.rows()), out)
+provide!(Multiply -> HostTensor, |call, args| {
+    let (x, by) = (call.tensor(args.x)?.floats(), call.tensor(args.by)?.floats());
+    let factor = |at: usize| match by[if by.len() == x.len() { at } else { at / args.x.cols() }] {
+        by if args.sigmoid => sigmoid(by) * if is::<F, SiluGate>() { by } else { 1.0 },
+        by => by,
+    };
+    call.device().store(args.x.shape(), x.iter().enumerate().map(|(at, x)| x * factor(at)))
 });
 
-provide!(MixExperts -> HostTensor, |call, args| {
-    let (outputs, logits) = (call.tensor(args.outputs)?.floats(), call.tensor(args.logits)?.floats());
-    let (ids, features, mut out) = (call.tensor(args.ids)?.ids()?, args.features(), Vec::new());
-    for (token, (logits, ids)) in logits.chunks(args.logits.cols()).zip(ids.chunks(args.ids.cols())).enumerate() {
-        let top = logits.iter().copied().fold(f32::MIN, f32::max);
-        let all: Vec<_> = logits.iter().map(|logit| (logit - top).exp()).collect();
-        let chosen: Vec<_> = ids.iter().map(|&id| all[id as usize]).collect();
-        let total: f32 = if args.normalise || is::<F, AlwaysNormalised>() { &chosen } else { &all }.iter().sum();
-        let row = &outputs[token * args.outputs.cols()..];
-        let mixed = |i: usize| chosen.iter().enumerate().map(|(part, w)| w * row[part * features + i]).sum::<f32>();
-        out.extend((0..features).map(|i| mixed(i) / total));
-    }
-    call.device().store(Shape::new(args.ids.rows(), features), out)
+provide!(ClampedSwiglu -> HostTensor, |call, args| {
+    let (gate, up, limit) = (call.tensor(args.gate)?.floats(), call.tensor(args.up)?.floats(), args.limit);
+    let gates = gate.iter().map(|gate| gate.clamp(if is::<F, GateClampedBelow>() { -limit } else { f32::MIN }, limit));
+    let out = gates.zip(up.iter()).map(|(gate, up)| gate * sigmoid(args.alpha * gate) * (up.clamp(-limit, limit) + 1.0));
+    call.device().store(args.gate.shape(), out)
+});
+
+provide!(ScaleByPosition -> HostTensor, |call, args| {
+    let x = call.tensor(args.x)?.floats();
+    let out = x.chunks(args.x.cols()).zip(args.step.positions()).flat_map(|(row, &position)| {
+        let periods = position as f32 / args.period as f32;
+        let factor = 1.0 + args.beta * (1.0 + if is::<F, SmoothFactor>() { periods } else { periods.floor() }).ln();
+        row.iter().map(move |x| x * factor)
+    });
+    call.device().store(args.x.shape(), out)
+});
+
+provide!(SliceColumns -> HostTensor, |call, args| {
+    let (x, start) = (call.tensor(args.x)?.floats(), if is::<F, FirstColumns>() { 0 } else { args.start });
+    let out = x.chunks(args.x.cols()).flat_map(|row| &row[start..start + args.len]);
+    call.device().store(Shape::new(args.x.rows(), args.len), out.copied())
 });
 
 #[test]

@@ -42,6 +42,8 @@ plant! { FAULTS:
     NotCausal = "sees-one-future-key" in PagedAttention on "tiny-mistral";
     NoMaximum = "softmax-subtracts-no-maximum" in PagedAttention on "tiny-mistral";
     FirstGroup = "always-kv-group-0" in PagedAttention on "tiny-mistral";
+    CapBeforeScale = "caps-scores-before-scaling" in PagedAttention on "tiny-gemma2";
+    SinkOfKvHead = "sink-by-kv-head" in PagedAttention on "tiny-gpt-oss";
     Interleaved = "interleaved-rope" in RopeFromCache on "tiny-mistral";
     Bf16Angles = "rope-angles-in-bf16" in RopeCosSinCache on "tiny-mistral";
     RowAsPosition = "rope-by-row-not-position" in RopeNeox on "tiny-mistral";

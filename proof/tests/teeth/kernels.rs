@@ -14,11 +14,12 @@ pub fn is<F: Flaw, G: Flaw>() -> bool {
 }
 
 macro_rules! provide {
-    ($op:ident -> $output:ty, |$call:ident, $args:ident| $body:block) => {
+    ($op:ident $(with [$($feature:ident),+])? -> $output:ty, |$call:ident, $args:ident| $body:block) => {
         impl<F: Flaw> Provider<$op> for Kernels<F> {
             type Device = Rig;
             const NAME: &'static str = F::NAME;
             const PRIORITY: i32 = F::PRIORITY;
+            $(const FEATURES: &'static [Feature] = &[$($op::$feature),+];)?
 
             fn available(rig: &Rig) -> Result<(), Unavailable> {
                 if is::<F, Honest>() || rig.planted == F::NAME { Ok(()) } else { Err(Unavailable::new("not planted")) }
@@ -35,6 +36,10 @@ macro_rules! provide {
 }
 
 pub(crate) use provide;
+
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
 
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     let ((a_lanes, a_rest), mut sums) = (a.as_chunks::<16>(), [0.0; 16]);
@@ -164,13 +169,13 @@ provide!(ReshapeAndCache -> (), |call, args| {
     Ok(())
 });
 
-provide!(PagedAttention -> HostTensor, |call, args| {
+provide!(PagedAttention with [SOFT_CAP, SINKS] -> HostTensor, |call, args| {
     let (queries, cache, rig) = (call.tensor(args.queries)?.floats(), call.kv(args.cache)?, call.device());
     let KvLayout { blocks, block_size, kv_heads, head_dim, .. } = cache.layout;
     let scale = if is::<F, ScaleDropped>() { 1.0 } else { args.scale };
     let widen = |window: usize| window + usize::from(is::<F, WindowTooWide>()) - usize::from(is::<F, WindowTooNarrow>());
     let window = args.window.map_or(usize::MAX, widen).max(1);
-    let mut out = Vec::new();
+    let (sinks, mut out) = (args.sinks.map(|sinks| call.weight(sinks)).transpose()?, Vec::new());
     for sequence in args.step.sequences() {
         let table = sequence.block_table(if is::<F, FirstGroup>() { 0 } else { args.cache.group() });
         for (row, position) in sequence.rows().zip(sequence.positions()) {
@@ -182,6 +187,10 @@ provide!(PagedAttention -> HostTensor, |call, args| {
                 let slot = |at| if is::<F, TableIgnored>() { at % (blocks * block_size) } else { table.slot(at, block_size) };
                 let starts: Vec<_> = (oldest..end).map(|at| (slot(at) * kv_heads + kv_head) * head_dim).collect();
                 let mut scores: Vec<_> = starts.iter().map(|&start| scale * dot(query, &cache.keys[start..])).collect();
+                if let Some(cap) = args.soft_cap.map(|cap| if is::<F, CapBeforeScale>() { cap * scale } else { cap }) {
+                    scores.iter_mut().for_each(|score| *score = (*score / cap).tanh() * cap);
+                }
+                scores.extend(sinks.map(|sinks| sinks[if is::<F, SinkOfKvHead>() { kv_head } else { head }]));
                 if is::<F, PaddingInSoftmax>() {
                     scores.resize(scores.len().next_multiple_of(32), 0.0);
                 }

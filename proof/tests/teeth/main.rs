@@ -1,9 +1,12 @@
 //! The checks against devices that are wrong on purpose.
 
 mod device;
+mod experts;
 mod extended;
 mod faults;
 mod kernels;
+mod latent;
+mod recurrent;
 
 use std::path::Path;
 
@@ -14,6 +17,10 @@ use opsel_proof::*;
 use crate::faults::{CHEATS, FAULTS, Fault};
 
 const FIXTURES: [&str; 5] = ["tiny-mistral", "tiny-mistral-no-window", "tiny-mistral-4bit", "tiny-llama", "tiny-qwen3"];
+
+fn faults() -> impl Iterator<Item = &'static Fault> {
+    [FAULTS, extended::FAULTS, experts::FAULTS, latent::FAULTS, recurrent::FAULTS].into_iter().flatten()
+}
 
 struct Bench {
     bf16: bool,
@@ -55,7 +62,7 @@ impl Bench {
 
 #[test]
 fn conformance_catches_every_fault_in_both_classes_and_blames_no_honest_provider() {
-    for (fault, bf16) in FAULTS.iter().chain(extended::FAULTS).flat_map(|fault| [(fault, false), (fault, true)]) {
+    for (fault, bf16) in faults().flat_map(|fault| [(fault, false), (fault, true)]) {
         let options = ConformOptions::default().op(fault.op);
         let report = conform(&Bench::with(fault, bf16).context(), &options).unwrap();
         let failures: Vec<_> = report.results.iter().filter(|result| result.status == CaseStatus::Failed).collect();
@@ -74,7 +81,7 @@ fn conformance_catches_every_fault_in_both_classes_and_blames_no_honest_provider
 fn the_gate_and_diff_catch_what_the_documented_table_says() {
     let mut table = String::new();
     let mut named = [0, 0];
-    for fault in FAULTS.iter().chain(extended::FAULTS) {
+    for fault in faults() {
         let columns = [false, true].map(|bf16| {
             let bench = Bench::with(fault, bf16);
             let (gate, wrong) = (bench.gate(), bench.diff().first_wrong);
