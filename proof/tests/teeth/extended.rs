@@ -17,7 +17,7 @@ plant! { FAULTS:
     TableByRow = "position-table-by-row" in PositionEmbedding on "tiny-gpt2";
     TurnsTheEnd = "partial-rope-turns-the-end" in RopePartial on "tiny-phi3";
     HardCap = "cap-is-a-clamp" in SoftCap on "tiny-gemma2";
-    SiluGate = "gate-by-silu-not-sigmoid" in Multiply on "tiny-qwen3-5";
+    SiluGate = "gate-by-silu-not-sigmoid" in Multiply on "tiny-qwen3.5";
     GateClampedBelow = "swiglu-clamps-gate-both-ways" in ClampedSwiglu on "tiny-gpt-oss";
     SmoothFactor = "position-factor-not-floored" in ScaleByPosition on "tiny-ministral3";
     FirstColumns = "slices-first-columns" in SliceColumns on "tiny-gemma4";

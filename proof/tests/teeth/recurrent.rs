@@ -12,10 +12,10 @@ plant! { FAULTS:
     ForgetsTheLastStep = "convolution-forgets-the-last-step" in CausalConv on "tiny-lfm2";
     DirtyStart = "new-sequence-starts-in-dirty-slot" in CausalConv on "tiny-lfm2";
     ForkHarmsSource = "fork-writes-its-source" in CausalConv on "tiny-lfm2";
-    RecallsBeforeFading = "delta-recalls-before-fading" in GatedDeltaRule on "tiny-qwen3-5";
-    KeyHeadsTiled = "delta-key-heads-tiled" in GatedDeltaRule on "tiny-qwen3-5";
-    ReadsBeforeWriting = "delta-reads-before-writing" in GatedDeltaRule on "tiny-qwen3-5";
-    StateInBf16 = "delta-state-in-bf16" in GatedDeltaRule on "tiny-qwen3-5";
+    RecallsBeforeFading = "delta-recalls-before-fading" in GatedDeltaRule on "tiny-qwen3.5";
+    KeyHeadsTiled = "delta-key-heads-tiled" in GatedDeltaRule on "tiny-qwen3.5";
+    ReadsBeforeWriting = "delta-reads-before-writing" in GatedDeltaRule on "tiny-qwen3.5";
+    StateInBf16 = "delta-state-in-bf16" in GatedDeltaRule on "tiny-qwen3.5";
 }
 
 register_provider!(Kernels<Honest>: CausalConv, GatedDeltaRule);

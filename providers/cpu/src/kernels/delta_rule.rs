@@ -17,6 +17,9 @@ use crate::simd::{LANES, Lanes, Simd, prefetch};
 /// Tokens in a chunk: enough to pay for copying each strip in and out.
 const CHUNK: usize = 64;
 
+/// Up to this many tokens do not pay for the copying.
+const FEW_TOKENS: usize = 4;
+
 /// How many tokens ahead the inputs are asked for. A head's inputs lie too far apart for the hardware to foresee.
 const AHEAD: usize = 4;
 
@@ -90,7 +93,7 @@ impl Rule<'_> {
                 for column in (0..self.value_dim).step_by(COLS * LANES) {
                     s.enter(
                         #[inline(always)]
-                        || self.recur(s, &chunk, column, strip, state),
+                        || self.columns(s, &chunk, column, strip, state),
                     );
                 }
             }
@@ -125,10 +128,10 @@ impl Rule<'_> {
         }
     }
 
-    /// Runs the chunk through the columns of `state` from `column` on. They are copied to `strip`, since in place
-    /// their rows would compete for a few of the cache's sets.
+    /// Runs the chunk through the columns of `state` from `column` on. For more than a few tokens they are copied to
+    /// `strip`, since in place their rows compete for a few of the cache's sets.
     #[inline(always)]
-    fn recur<S: Simd, const COLS: usize>(
+    fn columns<S: Simd, const COLS: usize>(
         &self,
         s: S,
         chunk: &Chunk<'_>,
@@ -136,15 +139,46 @@ impl Rule<'_> {
         strip: &mut [[Lanes; COLS]],
         state: &mut [f32],
     ) {
-        let (zeros, width) = ([s.splat(0.0); COLS], (COLS * LANES).min(self.value_dim - column));
-        let (len, stride) = (strip.len(), self.key_dim.next_multiple_of(LANES));
+        // The next head's state follows this one's, and each strip asks for its own share of that.
+        let later = state.as_ptr().wrapping_add(state.len() + column * self.key_dim).cast();
+        let in_place = chunk.rows.len() <= FEW_TOKENS && self.value_dim.is_multiple_of(COLS * LANES);
+        let columns = column..self.value_dim.min(column + COLS * LANES);
+        let (rows, stride) = if in_place {
+            (state[column..].as_chunks_mut().0.as_chunks_mut().0, self.value_dim / (COLS * LANES))
+        } else {
+            for (row, held) in strip.iter_mut().zip(state.chunks(self.value_dim)) {
+                store(s, load::<S, COLS>(s, &held[columns.clone()]), row.as_flattened_mut());
+            }
+            (&mut *strip, 1)
+        };
+        self.recur(s, chunk, columns.clone(), rows, stride, later);
+        if !in_place {
+            for (row, held) in strip.iter().zip(state.chunks_mut(self.value_dim)) {
+                store(s, load::<S, COLS>(s, row.as_flattened()), &mut held[columns.clone()]);
+            }
+        }
+    }
+
+    /// The recurrence itself, on a strip whose rows lie `stride` apart.
+    #[inline(always)]
+    fn recur<S: Simd, const COLS: usize>(
+        &self,
+        s: S,
+        chunk: &Chunk<'_>,
+        columns: Range<usize>,
+        strip: &mut [[Lanes; COLS]],
+        stride: usize,
+        later: *const Lanes,
+    ) {
+        let (zeros, column, width) = ([s.splat(0.0); COLS], columns.start, columns.len());
+        let (len, padded) = (self.key_dim, self.key_dim.next_multiple_of(LANES));
         let (queries, keys) = (chunk.queries.as_flattened(), chunk.keys.as_flattened());
         let mut recalled = zeros;
-        for ((row, held), &key) in strip.iter_mut().zip(state.chunks(self.value_dim)).zip(keys) {
-            let held = load::<S, COLS>(s, &held[column..][..width]);
+        assert!((len - 1) * stride < strip.len());
+        for (at, &key) in keys[..len].iter().enumerate() {
             for col in 0..COLS {
-                s.store(held[col], &mut row[col]);
-                recalled[col] = s.mul_add(s.splat(key), held[col], recalled[col]);
+                prefetch(later.wrapping_add(at * COLS + col));
+                recalled[col] = s.mul_add(s.splat(key), s.load(&strip[at * stride][col]), recalled[col]);
             }
         }
         for (token, row) in chunk.rows.clone().enumerate() {
@@ -154,24 +188,23 @@ impl Rule<'_> {
                 misses[col] = s.mul(s.mul_add(recalled[col], s.splat(-fade), misses[col]), s.splat(strength));
             }
             // The last token has no next one, and recalls with its own key to no effect.
-            let (query, key) = (&queries[token * stride..][..len], &keys[token * stride..][..len]);
-            let next_key = &keys[(token + 1).min(chunk.rows.len() - 1) * stride..][..len];
+            let (query, key) = (&queries[token * padded..][..len], &keys[token * padded..][..len]);
+            let next_key = &keys[(token + 1).min(chunk.rows.len() - 1) * padded..][..len];
             let (fade, mut read) = (s.splat(fade), zeros);
             recalled = zeros;
             for at in 0..len {
                 let (query, key, next_key) = (s.splat(query[at]), s.splat(key[at]), s.splat(next_key[at]));
+                // SAFETY: the last row was checked above.
+                let row = unsafe { strip.get_unchecked_mut(at * stride) };
                 for col in 0..COLS {
-                    let held = s.mul_add(key, misses[col], s.mul(s.load(&strip[at][col]), fade));
-                    s.store(held, &mut strip[at][col]);
+                    let held = s.mul_add(key, misses[col], s.mul(s.load(&row[col]), fade));
+                    s.store(held, &mut row[col]);
                     read[col] = s.mul_add(query, held, read[col]);
                     recalled[col] = s.mul_add(next_key, held, recalled[col]);
                 }
             }
             // SAFETY: each head of each row belongs to one task.
             store(s, read, unsafe { self.out.slice((row * self.heads + chunk.head) * self.value_dim + column, width) });
-        }
-        for (row, held) in strip.iter().zip(state.chunks_mut(self.value_dim)) {
-            store(s, load::<S, COLS>(s, row.as_flattened()), &mut held[column..][..width]);
         }
     }
 }

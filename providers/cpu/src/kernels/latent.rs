@@ -104,6 +104,14 @@ impl<S: Simd> Attention<'_, S> {
         if feature < half { feature } else { feature - half + self.cache.head_vectors * LANES }
     }
 
+    /// Cuts `features` into runs that lie in one half and are short enough to transpose in cache, each with its place.
+    fn runs(&self, features: Range<usize>) -> impl Iterator<Item = (Range<usize>, usize)> {
+        const RUN: usize = 4 * LANES;
+        let middle = self.cache.layout.head_dim.clamp(features.start, features.end);
+        let cut = |half: Range<usize>| half.clone().step_by(RUN).map(move |start| start..half.end.min(start + RUN));
+        cut(features.start..middle).chain(cut(middle..features.end)).map(|run| (run.clone(), self.place(run.start)))
+    }
+
     #[inline(always)]
     fn partial_len(&self) -> usize {
         self.place(self.rank - 1) / LANES + 2
@@ -115,10 +123,11 @@ impl<S: Simd> Attention<'_, S> {
         with_scratch((squares + 2 * self.partial_len()) * LANES, |scratch: &mut [Lanes]| {
             let (queries, room) = scratch.split_at_mut(squares * LANES);
             queries.fill([0.0; LANES]);
-            for (lane, head) in group.heads.clone().enumerate() {
-                for (part, first, len) in [(self.queries[0], 0, self.rank), (self.queries[1], self.rank, rope_dim)] {
-                    for (feature, value) in (first..).zip(&part[head * len..][..len]) {
-                        queries[self.place(feature)][lane] = value * self.scale;
+            for (part, first, len) in [(self.queries[0], 0, self.rank), (self.queries[1], self.rank, rope_dim)] {
+                for (features, place) in self.runs(first..first + len) {
+                    for (lane, head) in group.heads.clone().enumerate() {
+                        let values = &part[head * len + features.start - first..][..features.len()];
+                        queries[place..].iter_mut().zip(values).for_each(|(to, value)| to[lane] = value * self.scale);
                     }
                 }
             }
@@ -216,11 +225,13 @@ impl<S: Simd> Attention<'_, S> {
     }
 
     fn finish(&self, group: &Group<'_>, merged: &[Square]) {
-        let (sums, totals) = (merged.as_flattened(), merged[self.partial_len() - 1][TOTAL]);
-        for (lane, head) in group.heads.clone().enumerate() {
-            // SAFETY: a head of a token is in one group, and a group is finished once.
-            let (out, inverse) = (unsafe { self.out.slice(head * self.rank, self.rank) }, 1.0 / totals[lane]);
-            out.iter_mut().enumerate().for_each(|(feature, out)| *out = sums[self.place(feature)][lane] * inverse);
+        let (sums, inverses) = (merged.as_flattened(), merged[self.partial_len() - 1][TOTAL].map(f32::recip));
+        for (features, place) in self.runs(0..self.rank) {
+            for (lane, head) in group.heads.clone().enumerate() {
+                // SAFETY: a head of a token is in one group, and a group is finished once.
+                let out = unsafe { self.out.slice(head * self.rank + features.start, features.len()) };
+                out.iter_mut().zip(&sums[place..]).for_each(|(out, sums)| *out = sums[lane] * inverses[lane]);
+            }
         }
     }
 }

@@ -31,10 +31,10 @@ fn vector(context: &Context, seed: u32, len: usize) -> Weight {
 
 #[test]
 fn a_row_of_the_delta_rule_is_the_same_bits_at_any_chunk_size() {
-    let (tokens, cols) = (150, 2 * 24 + 2 * 72);
+    let (tokens, cols) = (150, 2 * 24 + 2 * 128);
     let (qkv, a, b) = (noise(1, tokens * cols), noise(2, tokens * 2), noise(3, tokens * 2));
     for context in &each_tier(3) {
-        let state = context.state_cache(1, Shape::new(2 * 24, 72)).unwrap();
+        let state = context.state_cache(1, Shape::new(2 * 24, 128)).unwrap();
         let (a_log, dt_bias) = (vector(context, 4, 2), vector(context, 5, 2));
         assert_any_cut_is_alike(tokens, |at| {
             let (qkv, step) = (rows(context, &qkv, cols, &at), state_step(&at));
