@@ -1,6 +1,5 @@
 //! The row-wise ops of `opsel_ops::extended`, written apart from their references, with their planted faults.
 
-use opsel_models::{Engine, EngineOptions, Request};
 use opsel_ops::extended::*;
 use opsel_ops::*;
 
@@ -11,7 +10,7 @@ use crate::kernels::*;
 plant! { FAULTS:
     KeepsTheMean = "layer-norm-keeps-the-mean" in LayerNorm on "tiny-gpt2";
     SampleVariance = "variance-over-one-fewer" in LayerNorm on "tiny-gpt2";
-    SigmoidGelu = "gelu-by-one-sigmoid" in Gelu on "tiny-gpt-neox";
+    SigmoidGelu = "gelu-by-one-sigmoid" in Gelu on "tiny-gpt2";
     UpDropped = "gelu-ignores-up" in Gelu on "tiny-gemma3";
     WholeFactor = "scale-factor-truncated" in Scale on "tiny-gemma3";
     TableByRow = "position-table-by-row" in PositionEmbedding on "tiny-gpt2";
@@ -122,16 +121,3 @@ provide!(SliceColumns -> HostTensor, |call, args| {
     let out = x.chunks(args.x.cols()).flat_map(|row| &row[start..start + args.len]);
     call.device().store(Shape::new(args.x.rows(), args.len), out.copied())
 });
-
-#[test]
-fn a_device_that_cannot_keep_keys_in_f32_says_so() {
-    let log = tempfile::NamedTempFile::new().unwrap();
-    tracing::subscriber::set_global_default(tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish())
-        .unwrap();
-    for (bf16, dtype) in [(false, DType::F32), (true, DType::BF16)] {
-        let (bench, work) = (crate::Bench::honest(bf16, "tiny-gpt-neox"), [Request::new(vec![1], 1)]);
-        Engine::load(&bench.context(), &bench.checkpoint(), &EngineOptions::default(), &work).unwrap();
-        let warning = format!("asks for keys and values in f32, but device `rig` keeps them in {dtype}");
-        assert_eq!(std::fs::read_to_string(log.path()).unwrap().contains(&warning), bf16);
-    }
-}

@@ -45,11 +45,11 @@ impl Bench {
     }
 
     fn checkpoint(&self) -> Checkpoint {
-        Checkpoint::open(Path::new("../fixtures").join(self.fixture)).unwrap()
+        Checkpoint::open(Path::new("../../../fixtures").join(self.fixture)).unwrap()
     }
 
     fn gate(&self) -> GateReport {
-        let goldens = Goldens::open(&Path::new("../goldens").join(self.fixture)).unwrap();
+        let goldens = Goldens::open(&Path::new("../../../goldens").join(self.fixture)).unwrap();
         gate(&self.context(), &self.checkpoint(), Some(&goldens), &EngineOptions::default().rope(self.rope)).unwrap()
     }
 
@@ -99,7 +99,7 @@ fn the_gate_and_diff_catch_what_the_documented_table_says() {
         table += &format!("| `{}` | `{}` | yes | {} | {} | {} |\n", fault.name, fault.op, cell(0), cell(1), cell(2));
     }
     assert!(FAULTS.len() >= 15 && named.iter().all(|&count| count >= 12), "{named:?}\n{table}");
-    let page = std::fs::read_to_string("../docs/checks.md").unwrap().replace("\r\n", "\n");
+    let page = std::fs::read_to_string("../../../docs/checks.md").unwrap().replace("\r\n", "\n");
     assert!(page.contains(&table), "docs/checks.md should have:\n{table}");
 }
 
