@@ -5,20 +5,20 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use opsel::ops::kit::{self, Reserved};
 use opsel::ops::replay::Recording;
 use opsel::ops::*;
 
 use crate::faults::{Fault, Mistake};
-use crate::memory::{Buffer, Pool, View};
+use crate::memory::{Buffer, Memory, Place, View};
 use crate::queue::{Job, Stream};
 use crate::state::Slots;
-use crate::tables::table_width;
 
 pub struct Queue {
     pub stream: Stream,
     pub fault: Fault,
-    pool: Rc<Pool>,
-    capture: RefCell<Option<Graph>>,
+    memory: Memory,
+    capture: RefCell<Option<Vec<Job>>>,
     /// Whether a job has been queued since the last wait.
     is_busy: Cell<bool>,
     stalls: bool,
@@ -28,7 +28,7 @@ pub struct Queue {
 struct Graph {
     stream: Stream,
     jobs: Vec<Job>,
-    buffers: Vec<Rc<Buffer>>,
+    _buffers: Reserved<Place>,
 }
 
 impl Recording for Graph {
@@ -38,10 +38,8 @@ impl Recording for Graph {
 }
 
 impl Queue {
-    pub fn allocate(&self, shape: Shape, has_ids: bool) -> Rc<Buffer> {
-        let buffer = Rc::new(self.pool.allocate(shape, has_ids));
-        self.capture.borrow_mut().iter_mut().for_each(|graph| graph.buffers.push(buffer.clone()));
-        buffer
+    pub fn allocate(&self, shape: Shape, has_ids: bool) -> Result<Rc<Buffer>> {
+        self.memory.allocate(shape, has_ids).map(Rc::new)
     }
 
     /// Queues `kernel`, which makes the values of each output from the inputs.
@@ -70,8 +68,11 @@ impl Queue {
     }
 
     /// Queues a copy from the host, which pads with zeros.
-    pub fn copy(&self, to: &View, values: Vec<f32>) -> Result<()> {
+    pub fn copy(&self, to: &View, values: &HostTensor) -> Result<()> {
         self.start_upload()?;
+        // Only a planted mistake sends rows of another length.
+        let fitted = |row: &[f32]| row.iter().copied().chain(std::iter::repeat(0.0)).take(to.cols).collect::<Vec<_>>();
+        let values: Vec<_> = values.floats().chunks(values.shape().cols()).flat_map(fitted).collect();
         let to = to.clone();
         self.issue(Arc::new(move || {
             to.write(0, &values);
@@ -87,7 +88,7 @@ impl Queue {
     fn issue(&self, job: Job) -> Result<()> {
         self.is_busy.set(true);
         match &mut *self.capture.borrow_mut() {
-            Some(graph) => graph.jobs.push(job),
+            Some(jobs) => jobs.push(job),
             None => self.stream.push(job)?,
         }
         Ok(())
@@ -104,8 +105,8 @@ impl Device for Queue {
 
     fn open(options: &DeviceOptions) -> Result<Self> {
         let (fault, stalls) = (options.get("fault")?.unwrap_or_default(), options.get("stall")?.unwrap_or(false));
-        let (pool, capture, is_busy) = Default::default();
-        Ok(Self { stream: Stream::start(), fault, pool, capture, is_busy, stalls })
+        let (memory, capture, is_busy) = Default::default();
+        Ok(Self { stream: Stream::start(), fault, memory, capture, is_busy, stalls })
     }
 
     fn info(&self) -> DeviceInfo {
@@ -121,8 +122,8 @@ impl Device for Queue {
     }
 
     fn upload(&self, tensor: &HostTensor) -> Result<Rc<Buffer>> {
-        let buffer = self.allocate(tensor.shape(), !tensor.dtype().is_float());
-        self.copy(&buffer.view, tensor.floats().into_owned())?;
+        let buffer = self.allocate(tensor.shape(), !tensor.dtype().is_float())?;
+        self.copy(&buffer.view, tensor)?;
         self.sync().map(|()| buffer)
     }
 
@@ -175,15 +176,14 @@ impl Device for Queue {
     }
 
     fn bucket(&self, step: &Step) -> Option<u64> {
-        let is_decoding = step.rows() == step.sequences().len();
-        self.fault.bucket(is_decoding.then(|| table_width(step) as u64))
+        self.fault.bucket(kit::decode_bucket(step))
     }
 
     fn record(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Recording>> {
-        self.capture.replace(Some(Graph { stream: self.stream.clone(), jobs: Vec::new(), buffers: Vec::new() }));
-        let ran = pass();
-        let graph = self.capture.take().ok_or_else(|| Error::device("the capture was lost"))?;
-        ran.map(|()| Box::new(graph) as _)
+        self.capture.replace(Some(Vec::new()));
+        let (ran, buffers) = self.memory.pool.capture(pass);
+        let jobs = self.capture.take().unwrap_or_default();
+        ran.map(|()| Box::new(Graph { stream: self.stream.clone(), jobs, _buffers: buffers }) as _)
     }
 
     fn close(&self) -> Result<()> {

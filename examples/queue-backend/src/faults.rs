@@ -3,12 +3,12 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::str::FromStr;
 
+use opsel::ops::kit::Table;
 use opsel::ops::*;
 
 use crate::device::Queue;
 use crate::memory::{TILE, View};
 use crate::providers::Queued;
-use crate::tables::Table;
 use crate::traffic::Traffic;
 
 /// A mistake, whose name in `--device-opt fault=MISTAKE:OP` is in lower case with hyphens. `OP` may be `all`.
@@ -183,20 +183,21 @@ impl Fault {
     }
 
     /// What a kernel of `op` reads in place of the step's own table.
-    pub fn table(&self, op: &str, table: Table, step: &Step) -> Option<View> {
-        let shape = table.shape(step);
+    pub fn table(&self, op: &str, table: &Table, step: &Step) -> Result<Option<View>> {
+        let Some(mistake) = self.in_op(op) else { return Ok(None) };
+        let (shape, values) = (table.shape(step), table.values(step)?);
         let constant = |values: Vec<f32>| {
             let view = View::apart(shape, true);
             view.write(0, &values);
             view
         };
-        let right = || table.values(step, shape.cols());
-        match (self.in_op(op)?, table) {
+        let right = || values.floats().into_owned();
+        Ok(match (mistake, table.clone()) {
             (StalePositions, Table::Positions) | (StaleBlocks, Table::Blocks(_)) => Some(constant(right())),
             (CachedByShape, Table::Positions | Table::Slots(_)) => {
                 let mut kept = self.kept.borrow_mut();
-                kept.push((table, constant(right())));
-                kept.iter().find(|(kind, view)| *kind == table && view.shape() == shape).map(|(_, view)| view.clone())
+                kept.push((table.clone(), constant(right())));
+                kept.iter().find(|(kind, view)| kind == table && view.shape() == shape).map(|(_, view)| view.clone())
             }
             (WrongInBatch, Table::Positions) => {
                 Some(constant((step.positions()[0]..).take(step.rows()).map(|position| position as f32).collect()))
@@ -218,7 +219,7 @@ impl Fault {
                 Some(constant(step.sequences().iter().flat_map(|sequence| in_place(sequence.state())).collect()))
             }
             _ => None,
-        }
+        })
     }
 }
 

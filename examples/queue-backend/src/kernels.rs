@@ -70,13 +70,14 @@ pub struct Attention {
 }
 
 impl Attention {
-    pub fn run(&self, [queries, keys, values, positions, blocks]: &[View; 5]) -> Vec<f32> {
+    pub fn run(&self, [queries, keys, values, positions, sequences, blocks]: &[View; 6]) -> Vec<f32> {
         let Self { head_dim, block_size, window, scale } = *self;
         let mut out = Vec::new();
         for row in 0..queries.rows {
-            let end = positions.id(row, 0) + 1;
-            let slot =
-                |at: usize| (blocks.id(row, at / block_size % blocks.cols) * block_size + at % block_size) % keys.rows;
+            let (sequence, end) = (sequences.id(row, 0), positions.id(row, 0) + 1);
+            let slot = |at: usize| {
+                (blocks.id(sequence, at / block_size % blocks.cols) * block_size + at % block_size) % keys.rows
+            };
             let seen: Vec<_> =
                 (end.saturating_sub(window)..end).map(slot).map(|at| [keys.row(at), values.row(at)]).collect();
             for (head, query) in queries.row(row).chunks(head_dim).enumerate() {

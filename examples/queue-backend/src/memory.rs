@@ -1,13 +1,12 @@
 //! The chip's memory: slabs of 16-bit cells, and a pool that hands them out again as they were left.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
 
-use opsel::ops::{DType, Shape};
+use opsel::ops::kit::{Lease, Pool};
+use opsel::ops::{DType, Result, Shape};
 
 /// Rows are padded to a multiple of this many cells.
 pub const TILE: usize = 32;
@@ -39,7 +38,7 @@ impl View {
         Self { slab: new_slab(view.cells()), ..view }
     }
 
-    fn at((slab, offset): (Slab, usize), shape: Shape, has_ids: bool) -> Self {
+    fn at((slab, offset): Place, shape: Shape, has_ids: bool) -> Self {
         Self { slab, offset, rows: shape.rows(), cols: shape.cols(), has_ids, overread: 0 }
     }
 
@@ -97,42 +96,32 @@ impl View {
     }
 }
 
-/// Cells from the pool, which get back there when the last handle goes. The queue runs in order, so they are free
-/// to use at once, though a kernel that reads them may still be waiting.
+/// Where some cells start.
+pub type Place = (Slab, usize);
+
+/// Cells from the pool, which get back there when the last handle goes.
 pub struct Buffer {
     pub view: View,
-    pool: Rc<Pool>,
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        self.pool
-            .free
-            .borrow_mut()
-            .entry(self.view.cells())
-            .or_default()
-            .push((self.view.slab.clone(), self.view.offset));
-    }
+    _lease: Lease<Place>,
 }
 
 #[derive(Default)]
-pub struct Pool {
-    /// By size.
-    free: RefCell<HashMap<usize, Vec<(Slab, usize)>>>,
+pub struct Memory {
+    pub pool: Pool<Place>,
     slab: RefCell<Slab>,
     used: Cell<usize>,
 }
 
-impl Pool {
-    pub fn allocate(self: &Rc<Self>, shape: Shape, has_ids: bool) -> Buffer {
+impl Memory {
+    pub fn allocate(&self, shape: Shape, has_ids: bool) -> Result<Buffer> {
         let cells = View::at((Slab::default(), 0), shape, has_ids).cells();
-        let place = self.free.borrow_mut().get_mut(&cells).and_then(Vec::pop).unwrap_or_else(|| {
+        let lease = self.pool.lease(cells, || {
             if self.used.get() + cells + TILE > self.slab.borrow().len() {
                 self.slab.replace(new_slab(cells.max(SLAB)));
                 self.used.set(0);
             }
-            (self.slab.borrow().clone(), self.used.replace(self.used.get() + cells))
-        });
-        Buffer { view: View::at(place, shape, has_ids), pool: self.clone() }
+            Ok((self.slab.borrow().clone(), self.used.replace(self.used.get() + cells)))
+        })?;
+        Ok(Buffer { view: View::at(lease.clone(), shape, has_ids), _lease: lease })
     }
 }

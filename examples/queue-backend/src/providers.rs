@@ -1,14 +1,16 @@
 //! A provider for each op of the Llama, Mistral, Qwen3 and LFM2 families, and a specialist above one of them.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use opsel::ops::extended::Multiply;
+use opsel::ops::kit::Table;
 use opsel::ops::*;
 
 use crate::device::Queue;
 use crate::kernels;
 use crate::memory::{Buffer, View};
-use crate::tables::Table;
+use crate::tables::table;
 
 pub struct Queued;
 
@@ -23,7 +25,7 @@ pub fn launch<O: Op, const N: usize>(
     shape: Shape,
     kernel: impl Fn(&[View; N]) -> Vec<f32> + Send + Sync + 'static,
 ) -> Result<Rc<Buffer>> {
-    let output = call.device().allocate(shape, O::NAME == GreedyArgmax::NAME);
+    let output = call.device().allocate(shape, O::NAME == GreedyArgmax::NAME)?;
     call.device().launch(O::NAME, inputs, std::slice::from_ref(&output), move |inputs| vec![kernel(inputs)])?;
     Ok(output)
 }
@@ -46,10 +48,10 @@ provide!(Add, |call, args| {
 });
 
 provide!(Embedding, |call, args| {
-    let (table, cols) = (call.weight(args.table)?.clone(), args.table.shape().cols());
-    let tokens = Table::Tokens.view(call, Embedding::NAME, args.step)?;
+    let (rows, cols) = (call.weight(args.table)?.clone(), args.table.shape().cols());
+    let tokens = table(call, Embedding::NAME, args.step, Table::Tokens)?;
     launch::<Embedding, _>(call, [tokens], Shape::new(args.step.rows(), cols), move |[tokens]| {
-        (0..tokens.rows).flat_map(|row| &table[tokens.id(row, 0) * cols..][..cols]).copied().collect()
+        (0..tokens.rows).flat_map(|row| &rows[tokens.id(row, 0) * cols..][..cols]).copied().collect()
     })
 });
 
@@ -61,7 +63,7 @@ provide!(GatherRows, |call, args| {
             rows.iter().flat_map(|&row| x.row(row as usize)).collect()
         });
     };
-    launch::<GatherRows, _>(call, [x, Table::LogitRows.view(call, GatherRows::NAME, step)?], shape, |[x, rows]| {
+    launch::<GatherRows, _>(call, [x, table(call, GatherRows::NAME, step, Table::LogitRows)?], shape, |[x, rows]| {
         (0..rows.rows).flat_map(|row| x.row(rows.id(row, 0))).collect()
     })
 });
@@ -130,22 +132,23 @@ provide!(RopeCosSinCache, |call, args| {
 
 provide!(RopeFromCache, |call, args| {
     let inputs =
-        [view(call, args.x)?, view(call, args.table)?, Table::Positions.view(call, RopeFromCache::NAME, args.step)?];
+        [view(call, args.x)?, view(call, args.table)?, table(call, RopeFromCache::NAME, args.step, Table::Positions)?];
     launch::<RopeFromCache, _>(call, inputs, args.x.shape(), |[x, table, positions]| {
         kernels::rotate(x, |row| table.row(positions.id(row, 0) % table.rows))
     })
 });
 
 provide!(RopeNeox, |call, args| {
-    let (inverse, factor) = (args.frequencies.inverse_frequencies().to_vec(), args.frequencies.attention_factor());
-    let inputs = [view(call, args.x)?, Table::Positions.view(call, RopeNeox::NAME, args.step)?];
+    let inverse = call.constant(args.frequencies.clone(), || Ok(Arc::from(args.frequencies.inverse_frequencies())))?;
+    let (inverse, factor): (Arc<[f32]>, _) = (Arc::clone(&inverse), args.frequencies.attention_factor());
+    let inputs = [view(call, args.x)?, table(call, RopeNeox::NAME, args.step, Table::Positions)?];
     launch::<RopeNeox, _>(call, inputs, args.x.shape(), move |[x, positions]| {
         kernels::rotate(x, |row| kernels::cos_sin(&inverse, factor, positions.id(row, 0)))
     })
 });
 
 provide!(ReshapeAndCache, |call, args| {
-    let slots = Table::Slots(args.cache.group()).view(call, ReshapeAndCache::NAME, args.step)?;
+    let slots = table(call, ReshapeAndCache::NAME, args.step, Table::Slots(args.cache.group()))?;
     let (inputs, cache) = ([view(call, args.keys)?, view(call, args.values)?, slots], call.kv(args.cache)?.0.clone());
     call.device().launch(ReshapeAndCache::NAME, inputs, &[], move |[keys, values, slots]| {
         for (from, to) in [keys, values].into_iter().zip(&cache) {
@@ -157,11 +160,11 @@ provide!(ReshapeAndCache, |call, args| {
 
 provide!(PagedAttention, |call, args| {
     let [keys, values] = call.kv(args.cache)?.0.clone();
-    let [positions, blocks] = [Table::Positions, Table::Blocks(args.cache.group())]
-        .map(|table| table.view(call, PagedAttention::NAME, args.step));
+    let [positions, sequences, blocks] = [Table::Positions, Table::Sequences, Table::Blocks(args.cache.group())]
+        .map(|it| table(call, PagedAttention::NAME, args.step, it));
     let KvLayout { head_dim, block_size, .. } = *args.cache.layout();
     let attention =
         kernels::Attention { head_dim, block_size, window: args.window.unwrap_or(usize::MAX), scale: args.scale };
-    let inputs = [view(call, args.queries)?, keys, values, positions?, blocks?];
+    let inputs = [view(call, args.queries)?, keys, values, positions?, sequences?, blocks?];
     launch::<PagedAttention, _>(call, inputs, args.queries.shape(), move |inputs| attention.run(inputs))
 });

@@ -4,13 +4,14 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use opsel::ops::extended::{CausalConv, CausalConvArgs};
+use opsel::ops::kit::Table;
 use opsel::ops::*;
 
 use crate::device::Queue;
 use crate::memory::Buffer;
 use crate::providers::{Queued, launch, view};
 use crate::queue::Stream;
-use crate::tables::Table;
+use crate::tables::table;
 
 #[derive(Clone)]
 struct Cells(Arc<Mutex<Vec<Vec<f32>>>>);
@@ -50,7 +51,7 @@ impl Provider<CausalConv> for Queued {
         let (weight, cells, silu) =
             (call.weight(args.weight)?.clone(), call.state::<Slots>(args.state)?.cells.clone(), args.silu);
         let [rows, moves] =
-            [Table::SequenceRows, Table::StateSlots].map(|it| it.view(call, CausalConv::NAME, args.step));
+            [Table::SequenceRows, Table::StateSlots].map(|it| table(call, CausalConv::NAME, args.step, it));
         launch::<CausalConv, _>(call, [view(call, args.x)?, rows?, moves?], args.x.shape(), move |[x, rows, moves]| {
             let mut out = Vec::new();
             for sequence in 0..rows.rows {

@@ -53,15 +53,15 @@ impl Traffic {
     /// The table of [`Mistake::KeyedByPlace`](crate::Mistake::KeyedByPlace), from the `right` one. Only the blocks that
     /// the step writes are brought up to date.
     pub fn by_place(&mut self, step: &Step, group: usize, right: Vec<f32>) -> Vec<f32> {
-        let (kept, width) = (self.tables.entry(group).or_default(), right.len() / step.rows());
+        let (kept, width) = (self.tables.entry(group).or_default(), right.len() / step.sequences().len());
         let begins = step.sequences().iter().any(|sequence| sequence.positions().start == 0);
         let is_new_batch = begins || kept.len() != step.sequences().len();
         kept.resize(step.sequences().len(), Vec::new());
-        let rows = step.sequences().iter().zip(kept).flat_map(|(sequence, table)| {
+        let rows = step.sequences().iter().zip(kept).zip(right.chunks(width)).flat_map(|((sequence, table), right)| {
             let from = if is_new_batch { 0 } else { sequence.positions().start / step.block_size() };
             table.resize(from, 0.0);
-            table.extend(&right[sequence.rows().start * width..][from..width]);
-            table.repeat(sequence.rows().len())
+            table.extend(&right[from..]);
+            table.clone()
         });
         rows.collect()
     }
