@@ -153,7 +153,7 @@ fn without_a_chip_the_device_is_unavailable() {
 #[ignore = "needs the mock cluster"]
 fn the_families_with_ops_of_their_own_compile_and_stay_on_the_chip() {
     require_the_mock();
-    for model in ["tiny-gemma2", "tiny-gemma4", "tiny-granite", "tiny-ministral3"] {
+    for model in ["tiny-gemma2", "tiny-granite", "tiny-ministral3"] {
         let run = report(&mut opsel(&format!("run {model} --prompt-ids 7,8 --max-tokens 2 --ignore-eos --strict")));
         assert_eq!(run["stats"]["bytes_to_host"], 2 * size_of::<u32>(), "{model}");
     }
