@@ -27,6 +27,11 @@ from serving import Server, serve
 
 PEER_SETTINGS = ["-fa on", "-fa off", "-fa on -b 128", "-fa off -b 128"]
 LISTENERS = 4
+# After random ids a model may write bytes that are not UTF-8. llama-server then fails.
+TEXT = (
+    " boats that floated at noon lie on the mud by six and gulls walk between them looking for"
+    " crabs while nobody in this small village needs a clock to know which hour it is"
+)
 THROUGHPUT = "Output tokens/s, all clients"
 FIRST_TOKEN = "Median first token, s"
 GAP = "99th percentile between tokens while prompts arrive, s"
@@ -37,13 +42,13 @@ Figures = dict[str, float]
 
 
 class Client:
-    """Its prompts are random ids, so that no server finds one in its cache."""
+    """Its prompts are `words` in random order, so that no server finds one in its cache."""
 
-    def __init__(self, server: Server, args: argparse.Namespace) -> None:
-        self.server, self.args, self.random = server, args, random.Random(1)
+    def __init__(self, server: Server, args: argparse.Namespace, words: list[int]) -> None:
+        self.server, self.args, self.words, self.random = server, args, words, random.Random(1)
 
     def prompt(self, tokens: int) -> list[int]:
-        return [self.random.randrange(100, 300) for _ in range(tokens)]
+        return self.random.choices(self.words, k=tokens)
 
     def stream(
         self, prompt: list[int], tokens: int, leaves: Callable[[], bool] | None = None
@@ -57,6 +62,8 @@ class Client:
                 if not line.startswith(b"data: {"):
                     continue
                 event = json.loads(line.removeprefix(b"data: "))
+                if "error" in event:
+                    sys.exit(f"{self.server.url}: {event['error']}")
                 if event.get("choices"):
                     times.append(time.perf_counter())
                 generated = (event.get("usage") or {}).get("completion_tokens", generated)
@@ -190,7 +197,8 @@ def main() -> None:
     peers: dict[str, list[Figures]] = {setting: [] for setting in args.peer or PEER_SETTINGS}
     for _ in range(args.rounds):
         with serve(args.opsel, args.model, [str(flag) for flag in flags]) as server:
-            client = Client(server, args)
+            words = server.json("/tokenize", {"prompt": TEXT, "add_special_tokens": False})
+            client = Client(server, args, words["tokens"])
             ours.append(client.measure())
             bench += [against_bench(args, client) for _ in range(3)]
             if not server.json("/proof")["holds"]:
@@ -198,7 +206,7 @@ def main() -> None:
         print("opsel", ours[-1], file=sys.stderr)
         for setting, rounds in peers.items():
             with llama_server(args, setting) as server:
-                rounds.append(Client(server, args).measure())
+                rounds.append(Client(server, args, client.words).measure())
             print("llama-server", setting, rounds[-1], file=sys.stderr)
 
     report(median_of(ours), {setting: median_of(rounds) for setting, rounds in peers.items()})
