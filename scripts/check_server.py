@@ -22,6 +22,8 @@ import evaluations
 from serving import Server, serve
 
 TOLERANCE = 0.002
+# The gate's limit for one token on a device that rounds its activations to 16 bits.
+REDUCED_NATS = 0.25
 
 
 def check(holds: bool, what: str, found: object) -> None:
@@ -76,7 +78,7 @@ def check_client(server: Server) -> None:
         check(isinstance(answer, kind) and answer.param == what, f"{kind.__name__}", answer)
 
 
-def check_evaluations(server: Server, expected: Any) -> None:
+def check_evaluations(server: Server, expected: Any, nats: float) -> None:
     os.environ["OPENAI_API_KEY"] = server.key
     settings = {
         "model": "any",
@@ -106,9 +108,10 @@ def check_evaluations(server: Server, expected: Any) -> None:
     }
     wanted = {**expected, "choice": [value for row in expected["choice"] for value in row]}
     for task, values in likelihoods.items():
-        worst = max(abs(a / b - 1) for a, b in zip(values, wanted[task], strict=True))
+        pairs = list(zip(values, wanted[task], strict=True))
+        worst = max(abs(a / b - 1) for a, b in pairs)
         what = f"{task}: the worst of {len(values)} log-likelihoods is off by {worst:.4%}"
-        check(worst <= TOLERANCE, what, values)
+        check(all(abs(a - b) <= max(TOLERANCE * abs(b), nats) for a, b in pairs), what, values)
     texts = [row[0] for row in found["generation"]]
     check(texts == expected["generation"], f"generation: {len(texts)} texts are the same", texts)
 
@@ -118,11 +121,16 @@ def main() -> None:
     parser.add_argument("program", help="opsel, or a backend's own program")
     parser.add_argument("model")
     parser.add_argument("expected", type=Path, help="what expected_evaluations.py wrote")
+    parser.add_argument(
+        "--reduced",
+        action="store_true",
+        help=f"for a device in the reduced precision class: also allow {REDUCED_NATS} nats",
+    )
     args, flags = parser.parse_known_args()
     expected = json.loads(args.expected.read_bytes())
     with serve(args.program, args.model, flags) as server:
         check_client(server)
-        check_evaluations(server, expected)
+        check_evaluations(server, expected, REDUCED_NATS if args.reduced else 0)
         proof = server.json("/proof")
         passes = proof["usage"]["forward_passes"]
         check(proof["holds"], f"the proof holds over {passes} passes", proof["problems"])

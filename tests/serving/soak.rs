@@ -10,7 +10,8 @@ use crate::server::{Answer, CHAT, COMPLETIONS, HEADERS, Server, endless, with};
 const CLIENTS: usize = 8;
 
 fn request(server: &Server, index: usize) {
-    let text = format!("{} tide {index}", index % 7);
+    // The words repeat, since the tokenizer keeps the first 10,000 that it meets.
+    let text = format!("{} tide {}", index % 7, index % 101);
     let good = json!({"prompt": text, "max_tokens": 2, "seed": index});
     let head = format!("POST {COMPLETIONS} HTTP/1.0\r\n{HEADERS}");
     match index % 24 {
@@ -25,7 +26,11 @@ fn request(server: &Server, index: usize) {
         1 => drop(server.post(CHAT, &json!({"messages": [{"role": "user", "content": text}], "max_tokens": 2})).json()),
         2 => drop(server.post(COMPLETIONS, &with(&good, json!({"response_format": {"type": "json_object"}}))).json()),
         4 => drop(server.post(COMPLETIONS, &with(&good, json!({"echo": true, "logprobs": 1}))).json()),
-        5 => drop(server.post(COMPLETIONS, &with(&good, json!({"prompt": vec![5; 33], "cache_salt": text}))).json()),
+        5 => drop(
+            server
+                .post(COMPLETIONS, &with(&good, json!({"prompt": vec![5; 33], "cache_salt": index.to_string()})))
+                .json(),
+        ),
         7 | 8 => drop(server.post(COMPLETIONS, &with(&good, json!({"stream": true, "n": 2}))).events()),
         _ => drop(server.post(COMPLETIONS, &good).json()),
     }
