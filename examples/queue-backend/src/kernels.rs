@@ -74,7 +74,7 @@ impl Attention {
         let Self { head_dim, block_size, window, scale } = *self;
         let mut out = Vec::new();
         for row in 0..queries.rows {
-            let (sequence, end) = (sequences.id(row, 0), positions.id(row, 0) + 1);
+            let (sequence, end) = (sequences.id(row, 0) % blocks.rows, positions.id(row, 0) + 1);
             let slot = |at: usize| {
                 (blocks.id(sequence, at / block_size % blocks.cols) * block_size + at % block_size) % keys.rows
             };
