@@ -61,7 +61,7 @@ def check_client(server: Server) -> None:
     echoes = [choice.text.startswith(prompts[choice.index // 2]) for choice in texts.choices]
     check(echoes == [True] * 4, "two prompts have two choices each", texts)
 
-    class Verdict(pydantic.BaseModel):
+    class Verdict(pydantic.BaseModel):  # type: ignore[misc, unused-ignore]
         wet: bool
         colour: Literal["blue", "green"]
 
