@@ -30,7 +30,7 @@ pub fn edit(path: &Path, change: impl FnOnce(&mut Value)) {
 fn every_fixture_agrees_with_transformers_in_each_module() {
     let names = fs::read_dir("fixtures").unwrap().map(|fixture| fixture.unwrap().file_name().into_string().unwrap());
     for name in names.filter(|name| !name.starts_with('.')) {
-        let goldens = Path::new("goldens").join(name.replace('.', "-"));
+        let goldens = Path::new("goldens").join(name.replace(".gguf", "-gguf"));
         let report = opsel_at(&format!("diff fixtures/{name} --goldens {{}} --json"), &goldens).exits(0).json();
         let activations = read_json(goldens.join("activations.json"));
         let prompts = [&activations].into_iter().chain(activations["further"].as_array().into_iter().flatten());

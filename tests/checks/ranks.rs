@@ -81,7 +81,7 @@ fn gate_on(model: &str, others: &[ContextOptions]) -> Result<GateReport> {
 
 #[test]
 fn a_model_passes_its_gate_when_ranks_outnumber_its_kv_heads_or_split_it_unevenly() {
-    for (model, ranks) in [("tiny-mistral", 4), ("tiny-odd", 3), ("tiny-deepseek-v3", 3), ("tiny-olmo2", 3)] {
+    for (model, ranks) in [("tiny-mistral", 4), ("tiny-odd", 3), ("tiny-deepseek-v3", 3), ("tiny-olmo2", 2)] {
         let report = gate_on(model, &vec![cpu(); ranks - 1]).unwrap();
         assert_eq!((report.verdict, report.ranks), (Verdict::Pass, ranks), "{model}: {report}");
         assert!(report.stats.selections("AllReduce") > 0 && report.stats.bytes_to_peers > 0);
@@ -137,6 +137,7 @@ fn what_cannot_be_split_is_refused_by_name_before_a_weight_loads() {
     for (model, ranks, cause) in [
         ("tiny-lfm2", 2, "layer 0 has a ShortConv"),
         ("tiny-qwen3.5", 2, "layer 0 has a DeltaNet"),
+        ("tiny-olmo2", 3, "one norm over all its KV heads"),
         ("tiny-mistral", 16, "heads"),
     ] {
         let (error, stats) = job(model, &vec![cpu(); ranks - 1], |context, checkpoint| {

@@ -40,9 +40,9 @@ fn junit_follows_the_verdict_and_an_early_end_replaces_an_old_pass() {
         fs::read_to_string(folder.path().join("junit.xml")).unwrap()
     };
     let has = |xml: String, parts: [&str; 3]| assert!(parts.iter().all(|part| xml.contains(part)), "{xml}");
-    has(junit("gate", 0), ["tests=\"18\"", "failures=\"0\"", "errors=\"0\""]);
+    has(junit("gate", 0), ["tests=\"19\"", "failures=\"0\"", "errors=\"0\""]);
     has(junit("gate no/such/folder", 2), ["tests=\"1\"", "errors=\"1\"", "no such folder"]);
-    has(junit("gate --disable Add:*", 1), ["tests=\"18\"", "failures=\"1\"", "Add fell back"]);
+    has(junit("gate --disable Add:*", 1), ["tests=\"19\"", "failures=\"1\"", "Add fell back"]);
     has(junit("conform --op Add", 0), ["classname=\"Add.portable\"", "failures=\"0\"", "errors=\"0\""]);
     opsel_at("gate --junit {}/absent/junit.xml", folder.path()).exits(2).says("cannot write here");
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);

@@ -40,7 +40,7 @@ fn a_mistyped_name_is_bad_usage() {
     opsel("gate --disable Conv:portable").exits(2).says("unknown op `Conv`");
     opsel("gate --device-opt index=1").exits(2).says("no option `index`");
     opsel("conform --op Conv").exits(2).says("unknown op `Conv`");
-    opsel("devices --device gpu").exits(2).says("unknown device `gpu`");
+    opsel("devices --device gup").exits(2).says("unknown device `gup`");
 }
 
 #[test]
