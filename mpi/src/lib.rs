@@ -1,4 +1,4 @@
-//! The processes that `mpirun` has started, as the [`Ranks`] of a split model.
+//! The processes that `mpirun` has started, as the ranks of a split model.
 //!
 //! MPI's own collectives wait for ever and cannot say for whom, and the order of their sums depends on a message's size. So
 //! this crate sends from rank to rank, and polls.
