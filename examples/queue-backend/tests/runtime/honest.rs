@@ -8,7 +8,10 @@ use crate::{json, list};
 #[test]
 fn every_provider_conforms_without_bias() {
     let report = opsel::proof::assert_conforms("queue");
-    assert_eq!((report.declined, report.biased.len(), report.unreached.len()), (0, 0, 0), "{report}");
+    // It lists neither of attention's features, so exactly their cases are declined.
+    let with_a_feature = report.results.iter().filter(|it| it.case.contains("soft-cap") || it.case.contains("sinks"));
+    let expected = (with_a_feature.count(), 0, 0);
+    assert_eq!((report.declined, report.biased.len(), report.unreached.len()), expected, "{report}");
     for provider in ["one-row", "fused"] {
         assert!(report.results.iter().any(|result| result.provider == provider), "{report}");
     }
