@@ -27,6 +27,7 @@ jobs:
           - { job: arm, os: ubuntu-24.04 }
           - { job: gpu, os: ubuntu-24.04 }
           - { job: gpu, os: macos-15 }
+          - { job: swiftshader, os: ubuntu-24.04 }
           - { job: mlx, os: ubuntu-24.04 }
           - { job: mlx, os: macos-15 }
           - { job: mpi, os: ubuntu-24.04 }
@@ -41,7 +42,7 @@ jobs:
       - uses: Swatinem/rust-cache@v2
         with:
           key: ${{ matrix.job }}
-          workspaces: ${{ matrix.job == 'gpu' && '. -> target/gpu' || '.' }}
+          workspaces: ${{ (matrix.job == 'gpu' || matrix.job == 'swiftshader') && '. -> target/gpu' || '.' }}
       # Ubuntu lets only root make the namespaces that this job needs.
       - if: matrix.job == 'mpi'
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
