@@ -72,11 +72,6 @@ impl Bytes {
         self.range.len()
     }
 
-    /// Whether both are the same range of the same source.
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.source, &other.source) && self.range == other.range
-    }
-
     /// A part of these bytes, sharing their source.
     pub fn slice(&self, range: Range<usize>) -> Result<Self> {
         if range.start > range.end || range.end > self.range.len() {

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use crate::erased::{AnyDevice, DeviceTraits, foreign};
 use crate::kv::KvState;
+use crate::monitor::{Held, Span};
 use crate::observer::Watch;
 use crate::peers::Peers;
 use crate::registry::{self, DeviceEntry, ProviderEntry};
@@ -74,8 +75,8 @@ pub(crate) struct State {
     id: ContextId,
     entry: &'static DeviceEntry,
     /// What providers keep with [`Call::constant`](crate::Call::constant).
-    pub(crate) constants: RefCell<Vec<Box<dyn Any>>>,
-    device: Box<dyn AnyDevice>,
+    pub(crate) constants: Held<RefCell<Vec<Box<dyn Any>>>>,
+    device: Held<Box<dyn AnyDevice>>,
     traits: Cell<DeviceTraits>,
     pub(crate) options: ContextOptions,
     /// In the selector's order, each with the reason why it is unavailable.
@@ -99,7 +100,7 @@ pub(crate) struct State {
 impl Drop for State {
     fn drop(&mut self) {
         if !self.closed.get()
-            && let Err(error) = self.device.close()
+            && let Err(error) = self.watch.during(Span::Wait, || self.device.close())
         {
             tracing::warn!("device `{}` failed to close: {error}", self.entry.name());
         }
@@ -139,9 +140,9 @@ impl Context {
         let context = Self(Rc::new(State {
             id: unique_id(),
             entry,
-            constants: RefCell::default(),
+            constants: Held::default(),
             precision: Cell::new(traits.precision),
-            device,
+            device: Held::new(device),
             traits: Cell::new(traits),
             options: options.clone(),
             providers,
@@ -230,7 +231,7 @@ impl Context {
 
     /// The memory that a model may fill, or `None` when that is all of the host's.
     pub fn memory_bytes(&self) -> Option<u64> {
-        self.0.device.memory_bytes()
+        self.upkeep(|| self.0.device.memory_bytes())
     }
 
     /// The most that one tensor, or one layer's keys, may take, if less than all of that memory.
@@ -278,7 +279,7 @@ impl Context {
             }
             _ => (host.clone(), device.prepare_weight(&host, role)?),
         };
-        Ok(Weight { owner: self.id(), host, shape, role, precision, storage })
+        Ok(Weight { owner: self.id(), host, shape, role, precision, storage: Held::new(storage) })
     }
 
     /// Makes one layer's cache, of `blocks` blocks of the device's size, addressed by a step's KV `group`. Its type is
@@ -302,7 +303,7 @@ impl Context {
         if elements == 0 || elements > isize::MAX as usize / 8 {
             return Err(Error::input(format!("a KV cache cannot have the size {layout:?}")));
         }
-        let storage = RefCell::new(self.device()?.new_kv(&layout)?);
+        let storage = Held::new(RefCell::new(self.upkeep(|| self.device()?.new_kv(&layout))?));
         Ok(KvCache(Rc::new(KvState { owner: self.id(), id: unique_id(), layout, group, storage })))
     }
 
@@ -325,7 +326,7 @@ impl Context {
 
     /// The counts so far.
     pub fn stats(&self) -> Stats {
-        let counters = self.device().map(|device| device.counters()).unwrap_or_default();
+        let counters = self.device().map(|device| self.upkeep(|| device.counters())).unwrap_or_default();
         let sites = self.0.sites.borrow();
         Stats {
             ops: stats::rows(self.device_name(), &sites),
@@ -340,7 +341,7 @@ impl Context {
 
     /// Closes the device, for every handle. Dropping the last handle closes it too, but can only log an error.
     pub fn close(&self) -> Result<()> {
-        if self.0.closed.replace(true) { Ok(()) } else { self.0.device.close() }
+        if self.0.closed.replace(true) { Ok(()) } else { self.waiting(|| self.0.device.close()) }
     }
 
     #[inline]
@@ -355,7 +356,7 @@ impl Context {
 
     #[inline]
     pub(crate) fn device(&self) -> Result<&dyn AnyDevice> {
-        if self.0.closed.get() { Err(Error::input("the context is closed")) } else { Ok(&*self.0.device) }
+        if self.0.closed.get() { Err(Error::input("the context is closed")) } else { Ok(&**self.0.device) }
     }
 
     pub(crate) fn is_reference(&self) -> bool {

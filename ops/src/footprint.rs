@@ -2,7 +2,7 @@
 
 use crate::erased::typed;
 use crate::reference::Reference;
-use crate::{Context, ContextOptions, HostTensor, HostWeight, REFERENCE_DEVICE, Result, WeightRole};
+use crate::{Context, ContextOptions, HostWeight, REFERENCE_DEVICE, Result, WeightRole};
 
 /// A weight that a model is going to prepare, for [`Device::weight_bytes`](crate::Device::weight_bytes).
 #[derive(Clone, Debug)]
@@ -51,20 +51,31 @@ impl Context {
 }
 
 impl HostWeight {
-    /// Whether both read the same memory in the same way, as the two roles of a tied table do.
+    /// Whether both are the same stored matrix, read in the same way, as the two roles of a tied table are.
     pub fn is_same(&self, other: &Self) -> bool {
-        let same = |a: &HostTensor, b: &HostTensor| a.dtype() == b.dtype() && a.bytes().is(b.bytes());
-        let is_stored_alike = || match (self, other) {
-            (Self::Dense(a), Self::Dense(b)) => same(a, b),
+        // Scales may have been converted for each role.
+        let equal = |a: &[u8], b: &[u8]| std::ptr::eq(a, b) || a == b;
+        let is_read_alike = || match (self, other) {
+            (Self::Dense(a), Self::Dense(b)) => a.dtype() == b.dtype(),
             (Self::Affine(a), Self::Affine(b)) => {
-                same(a.codes(), b.codes()) && same(a.scales(), b.scales()) && same(a.biases(), b.biases())
+                (a.bits(), a.group_size(), a.scales().dtype()) == (b.bits(), b.group_size(), b.scales().dtype())
+                    && equal(a.scales().bytes(), b.scales().bytes())
+                    && equal(a.biases().bytes(), b.biases().bytes())
             }
             (Self::Ggml(a), Self::Ggml(b)) => {
-                a.kind() == b.kind()
-                    && (0..a.shape().rows()).all(|row| std::ptr::eq(a.stored_row(row), b.stored_row(row)))
+                a.kind() == b.kind() && (0..a.shape().rows()).all(|row| equal(&a.blocks(row), &b.blocks(row)))
             }
             _ => false,
         };
-        self.shape() == other.shape() && is_stored_alike()
+        self.address() == other.address() && self.shape() == other.shape() && is_read_alike()
+    }
+
+    /// Where its first bytes lie.
+    pub(crate) fn address(&self) -> *const u8 {
+        match self {
+            Self::Dense(tensor) => tensor.bytes().as_ptr(),
+            Self::Affine(affine) => affine.codes().bytes().as_ptr(),
+            Self::Ggml(ggml) => ggml.stored_row(0).as_ptr(),
+        }
     }
 }

@@ -6,6 +6,7 @@ use std::fmt;
 use std::rc::Rc;
 
 use crate::context::ContextId;
+use crate::monitor::Held;
 use crate::{DType, Error, Result, Step};
 
 /// The logical size of a cache. Slot `s` is row `s % block_size` of block `s / block_size`.
@@ -73,7 +74,7 @@ pub(crate) struct KvState {
     pub(crate) id: u64,
     pub(crate) layout: KvLayout,
     pub(crate) group: usize,
-    pub(crate) storage: RefCell<Box<dyn Any>>,
+    pub(crate) storage: Held<RefCell<Box<dyn Any>>>,
 }
 
 impl KvCache {

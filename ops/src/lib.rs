@@ -28,6 +28,7 @@ mod ggml;
 mod host;
 pub mod kit;
 mod kv;
+mod monitor;
 mod observer;
 mod op;
 mod ops;

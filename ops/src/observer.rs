@@ -1,13 +1,13 @@
 //! The one hook that timing, tracing and diff hang on.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::fmt;
 use std::rc::Rc;
 use std::time::Instant;
 
 use crate::conformance::Expected;
 use crate::host::Access;
-use crate::unstable::{Archive, Rehearser, ShadowKv};
+use crate::monitor::{Monitor, Span};
+use crate::unstable::{Archive, Rehearser, Saver, ShadowKv};
 use crate::{Context, Cost, Error, Host, HostTensor, Op, Result, Tensor};
 
 /// Sees each call of a context just after it ran. See [`Context::observe`].
@@ -26,14 +26,6 @@ pub trait Observer {
     }
 }
 
-/// Is told what the device is doing, so that a crash or a hang can be placed. Unlike an observer it changes nothing.
-pub trait Monitor {
-    /// The device is given `work`, or else is waited for. Spans nest.
-    fn enter(&self, work: Option<fmt::Arguments<'_>>);
-    /// The innermost span has ended.
-    fn leave(&self);
-}
-
 #[derive(Default)]
 pub(crate) struct Watch {
     /// Whether there is an observer or a monitor: all that an unwatched call reads.
@@ -48,6 +40,12 @@ impl Watch {
         self.is_on.set(!observers.is_empty() || self.monitor.get().is_some());
         self.observers.replace(observers)
     }
+
+    pub(crate) fn during<T>(&self, span: Span<'_>, work: impl FnOnce() -> T) -> T {
+        let monitor = self.monitor.get().inspect(|monitor| monitor.enter(span));
+        let _leave = monitor.map(|monitor| scopeguard::guard((), |()| monitor.leave()));
+        work()
+    }
 }
 
 impl Context {
@@ -59,24 +57,14 @@ impl Context {
         self.0.watch.replace(observers);
         Ok(())
     }
-
-    pub(crate) fn doing<T>(&self, what: Option<fmt::Arguments<'_>>, work: impl FnOnce() -> T) -> T {
-        let monitor = self.0.watch.monitor.get().inspect(|monitor| monitor.enter(what));
-        let _leave = monitor.map(|monitor| scopeguard::guard((), |()| monitor.leave()));
-        work()
-    }
-
-    pub(crate) fn waiting<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.doing(None, work)
-    }
 }
 
-/// A call's arguments without their op's type.
+/// A call's arguments without their op's type, so that what works on them is compiled once and not for each op.
 pub(crate) trait AnyCall {
     fn arguments(&self) -> String;
     fn cost(&self, context: &Context) -> Result<Cost>;
     fn expected(&self, context: &Context, shadow: &mut ShadowKv) -> Result<Expected>;
-    fn archive(&self, context: &Context, outputs: &[&Tensor], shadow: &mut ShadowKv) -> Result<Archive>;
+    fn save(&self, to: &mut Saver<'_>) -> Result<()>;
 }
 
 pub(crate) struct TypedCall<'r, 'a, O: Op> {
@@ -99,9 +87,15 @@ impl<O: Op> AnyCall for TypedCall<'_, '_, O> {
         Expected::of::<O>(context, self.args, shadow)
     }
 
-    fn archive(&self, context: &Context, outputs: &[&Tensor], shadow: &mut ShadowKv) -> Result<Archive> {
+    fn save(&self, to: &mut Saver<'_>) -> Result<()> {
+        O::save(self.args, to)
+    }
+}
+
+impl dyn AnyCall + '_ {
+    pub(crate) fn archive(&self, context: &Context, outputs: &[&Tensor], shadow: &mut ShadowKv) -> Result<Archive> {
         shadow.undo();
-        Archive::of::<O>(context, self.args, &self.expected(context, shadow)?, Some(outputs), shadow)
+        Archive::of(context, self, &self.expected(context, shadow)?, Some(outputs), shadow)
     }
 }
 
@@ -117,6 +111,13 @@ pub struct CallEvent<'a> {
 }
 
 impl CallEvent<'_> {
+    /// Shows it to the observers. Returns the outputs that one of them puts in place of its own.
+    pub(crate) fn show(&self) -> Result<Option<Vec<HostTensor>>> {
+        let observers = self.context.0.watch.observers.borrow().clone();
+        observers.iter().try_for_each(|observer| observer.observe(self))?;
+        observers.iter().find_map(|observer| observer.substitute(self).transpose()).transpose()
+    }
+
     /// The op's name.
     pub fn op(&self) -> &'static str {
         self.op

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::iter;
 use std::rc::Rc;
 
+use crate::monitor::Held;
 use crate::{Context, DType, Device, Error, HostTensor, Result, Shape, Tensor};
 
 /// The shape of a call's output, and whether it holds floats or ids.
@@ -36,13 +37,13 @@ impl TensorSpec {
     pub(crate) fn placeholder(self) -> Tensor {
         thread_local!(static NOTHING: Rc<dyn Any> = Rc::new(()));
         let dtype = if self.is_float { DType::F32 } else { DType::U32 };
-        Tensor { owner: u64::MAX, shape: self.shape, dtype, storage: NOTHING.with(Rc::clone) }
+        Tensor { owner: u64::MAX, shape: self.shape, dtype, storage: Held::new(NOTHING.with(Rc::clone)) }
     }
 
     #[inline]
     pub(crate) fn tensor(self, context: &Context, storage: Rc<dyn Any>) -> Tensor {
         let dtype = if self.is_float { context.activation_dtype() } else { DType::U32 };
-        Tensor { owner: context.id(), shape: self.shape, dtype, storage }
+        Tensor { owner: context.id(), shape: self.shape, dtype, storage: Held::new(storage) }
     }
 }
 

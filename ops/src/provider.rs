@@ -108,7 +108,7 @@ impl<'a, D: Device> Call<'a, D> {
     #[inline]
     pub fn weight<'w>(&self, weight: &'w Weight) -> Result<&'w D::Weight> {
         self.context.check_owner(weight.owner)?;
-        typed(&*weight.storage)
+        typed(&**weight.storage)
     }
 
     /// The storage of a cache, to read.

@@ -137,15 +137,12 @@ impl<O: Op> Site<O> {
         self.rehearse(args, spec, &otherwise)?;
         let (start, mut provider) = (Instant::now(), HOST_PROVIDER);
         let select = || self.select(args, spec, &mut provider, otherwise);
-        let output = context.doing(Some(format_args!("{op} at {site}, step {}", context.steps())), select)?;
+        let output = context.doing(format_args!("{op} at {site}, step {}", context.steps()), select)?;
         // The parts of a fused op that no provider took have been seen one by one.
         if !(O::IS_FUSED && provider == HOST_PROVIDER) {
             let (call, outputs) = (&TypedCall::<O> { args }, &output.tensors()[..]);
-            let event = CallEvent { context, op, site, provider, start, call, outputs };
-            let observers = context.0.watch.observers.borrow().clone();
-            observers.iter().try_for_each(|observer| observer.observe(&event))?;
-            if let Some(values) = observers.iter().find_map(|observer| observer.substitute(&event).transpose()) {
-                return output::from_host(*spec, values?, |tensor| context.upload_uncounted(&tensor));
+            if let Some(values) = (CallEvent { context, op, site, provider, start, call, outputs }).show()? {
+                return output::from_host(*spec, values, |tensor| context.upload_uncounted(&tensor));
             }
         }
         Ok(output)
@@ -188,25 +185,8 @@ impl<O: Op> Site<O> {
 
     #[cold]
     fn fall_back(&self, args: &O::Args<'_>, spec: Spec<O>, declines: &Declines) -> Result<O::Output> {
-        let (state, device, op) = (&self.context.0, self.context.device_name(), self.op);
-        let unavailable = state
-            .providers
-            .iter()
-            .filter(|(entry, _)| entry.op_id == TypeId::of::<O>())
-            .filter_map(|(entry, why)| why.as_ref().map(|why| format!("{} is unavailable ({why})", entry.name())));
-        let specialists = self.candidates.iter().filter(|candidate| candidate.skips);
-        let skipped = specialists.map(|candidate| format!("{} is a specialist in other calls", candidate.name));
-        let declined = declines.iter().map(|(name, decline)| format!("{name} declined ({decline})"));
-        let mut reasons = skipped.chain(declined).chain(unavailable).collect::<Vec<_>>().join("; ");
-        if reasons.is_empty() {
-            reasons = format!("`{device}` has no provider for it");
-        }
-        if state.options.strict {
-            return Err(Error::Strict { op, site: self.name.clone(), reasons });
-        }
-        if state.warned.borrow_mut().insert((op, reasons.clone())) {
-            tracing::warn!("{op} falls back to the host, first at {}: {reasons}", self.name);
-        }
+        let specialists = Vec::from_iter(self.candidates.iter().filter(|it| it.skips).map(|it| it.name));
+        let reasons = self.context.allow_fallback((self.op, TypeId::of::<O>()), &self.name, &specialists, declines)?;
         self.refuse(&self.counts.host, reasons);
         let output = run_reference::<O>(&self.context, args, spec, Access::Fallback)
             .map_err(|cause| self.failed(Some(HOST_PROVIDER), cause))?;
@@ -217,5 +197,36 @@ impl<O: Op> Site<O> {
     #[cold]
     pub(crate) fn failed(&self, provider: Option<&'static str>, cause: Error) -> Error {
         Error::Call { op: self.op, site: self.name.clone(), provider, cause: Box::new(cause) }
+    }
+}
+
+impl Context {
+    /// Says why no provider took a call: as an error if the context is strict, and else in a warning the first time.
+    fn allow_fallback(
+        &self,
+        (op, op_id): (&'static str, TypeId),
+        site: &str,
+        specialists: &[&str],
+        declines: &Declines,
+    ) -> Result<String> {
+        let (state, device) = (&self.0, self.device_name());
+        let unavailable = state
+            .providers
+            .iter()
+            .filter(|(entry, _)| entry.op_id == op_id)
+            .filter_map(|(entry, why)| why.as_ref().map(|why| format!("{} is unavailable ({why})", entry.name())));
+        let skipped = specialists.iter().map(|name| format!("{name} is a specialist in other calls"));
+        let declined = declines.iter().map(|(name, decline)| format!("{name} declined ({decline})"));
+        let mut reasons = skipped.chain(declined).chain(unavailable).collect::<Vec<_>>().join("; ");
+        if reasons.is_empty() {
+            reasons = format!("`{device}` has no provider for it");
+        }
+        if state.options.strict {
+            return Err(Error::Strict { op, site: site.to_owned(), reasons });
+        }
+        if state.warned.borrow_mut().insert((op, reasons.clone())) {
+            tracing::warn!("{op} falls back to the host, first at {site}: {reasons}");
+        }
+        Ok(reasons)
     }
 }

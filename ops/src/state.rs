@@ -6,6 +6,7 @@ use std::fmt;
 use std::rc::Rc;
 
 use crate::context::{ContextId, unique_id};
+use crate::monitor::Held;
 use crate::{Context, Error, Result, Shape, Step};
 
 /// The logical size of a [`StateCache`]. Its elements are `f32` on every device.
@@ -96,7 +97,7 @@ pub(crate) struct Slots {
     pub(crate) owner: ContextId,
     pub(crate) id: u64,
     layout: StateLayout,
-    pub(crate) storage: RefCell<Box<dyn StateStore>>,
+    pub(crate) storage: Held<RefCell<Box<dyn StateStore>>>,
 }
 
 impl StateCache {
@@ -136,7 +137,7 @@ impl Context {
         if elements == 0 || elements > isize::MAX as usize / 8 {
             return Err(Error::input(format!("a state cache cannot have {slots} slots of {shape}")));
         }
-        let storage = RefCell::new(self.device()?.new_state(&layout)?);
+        let storage = Held::new(RefCell::new(self.upkeep(|| self.device()?.new_state(&layout))?));
         Ok(StateCache(Rc::new(Slots { owner: self.id(), id: unique_id(), layout, storage })))
     }
 }

@@ -6,6 +6,7 @@ use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 
+use crate::monitor::Held;
 use crate::replay::AnyInput;
 use crate::{Error, Result, StateSlots};
 
@@ -136,8 +137,8 @@ pub struct Step {
     max_token: u32,
     max_position: u32,
     /// What providers have made of it.
-    pub(crate) derived: RefCell<Vec<Box<dyn Any>>>,
-    pub(crate) inputs: RefCell<Vec<Rc<dyn AnyInput>>>,
+    pub(crate) derived: Held<RefCell<Vec<Box<dyn Any>>>>,
+    pub(crate) inputs: Held<RefCell<Vec<Rc<dyn AnyInput>>>>,
 }
 
 impl Step {
@@ -170,8 +171,8 @@ impl Step {
             max_state_slot: check_state(&sequences)?,
             max_token: tokens.iter().copied().max().unwrap_or(0),
             max_position: positions.iter().copied().max().unwrap_or(0),
-            derived: RefCell::default(),
-            inputs: RefCell::default(),
+            derived: Held::default(),
+            inputs: Held::default(),
             sequences,
             block_size,
             tokens,

@@ -9,6 +9,7 @@ use std::rc::Rc;
 use half::{bf16, f16};
 
 use crate::context::ContextId;
+use crate::monitor::Held;
 use crate::{Bytes, Context, Error, Result, TensorSpec};
 
 /// The type of a tensor's elements.
@@ -101,7 +102,7 @@ pub struct Tensor {
     pub(crate) owner: ContextId,
     pub(crate) shape: Shape,
     pub(crate) dtype: DType,
-    pub(crate) storage: Rc<dyn Any>,
+    pub(crate) storage: Held<Rc<dyn Any>>,
 }
 
 impl Tensor {
@@ -154,7 +155,7 @@ impl Tensor {
 
     /// The device's storage.
     pub(crate) fn stored(&self) -> &dyn Any {
-        &*self.as_staged().and_then(|staged| staged.placed.get()).unwrap_or(self).storage
+        &**self.as_staged().and_then(|staged| staged.placed.get()).unwrap_or(self).storage
     }
 }
 

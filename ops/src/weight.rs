@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 
 use crate::context::ContextId;
+use crate::monitor::Held;
 use crate::{Bytes, DType, Error, GgmlWeight, HostTensor, Precision, Result, Shape};
 
 /// The op that will read a weight, so that a device can pick its layout. A tied table is prepared once for each role.
@@ -213,7 +214,7 @@ pub struct Weight {
     pub(crate) shape: Shape,
     pub(crate) role: WeightRole,
     pub(crate) precision: Precision,
-    pub(crate) storage: Box<dyn Any>,
+    pub(crate) storage: Held<Box<dyn Any>>,
 }
 
 impl Weight {

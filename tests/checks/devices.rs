@@ -187,11 +187,13 @@ fn every_op_has_a_large_case_and_published_heads_and_formats_are_real_shapes() {
     let is_real = |op, part: &str| {
         registry::op(op).unwrap().cases().iter().any(|case| case.id().contains(part) && case.is_real_shape())
     };
-    for op in ["PagedAttention", "ReshapeAndCache", "RopeFromCache", "RopeNeox"] {
+    for op in ["PagedAttention", "ReshapeAndCache", "RopeFromCache", "RopeNeox", "RotateAndCache"] {
         assert!(is_real(op, "-d96-") && is_real(op, "-d256-"), "{op}");
     }
-    for kind in GgmlType::ALL.iter().map(|kind| format!("{kind}-").to_lowercase()) {
-        assert!(is_real("Matmul", &kind) && is_real("Embedding", &kind), "{kind}");
+    for kind in GgmlType::ALL.iter().map(|kind| kind.to_string().to_lowercase()) {
+        for op in ["Matmul", "Embedding", "ExpertMatmul", "HeadMatmul", "Projections", "GatedProjection"] {
+            assert!(is_real(op, &kind), "{op} {kind}");
+        }
     }
 }
 

@@ -209,8 +209,8 @@ impl<'a> Feeder<'a> {
         if !has_provider || self.distrusted.iter().any(|name| name == op) {
             return None;
         }
-        let found = self.context.doing(Some(format_args!("{MAKING_INPUTS}{op}")), || without_panic(work));
-        self.context.doing(Some(format_args!("the case's set-up")), || found.ok().flatten())
+        let found = self.context.doing(format_args!("{MAKING_INPUTS}{op}"), || without_panic(work));
+        self.context.doing(format_args!("the case's set-up"), || found.ok().flatten())
     }
 
     fn make(&self, copy: &Copy) -> Result<Tensor> {

@@ -34,6 +34,11 @@ impl WeightFormat {
         Self::Affine(bits, group_size, scales)
     }
 
+    /// Each of ggml's types, MXFP4 and FP8 among them, with the length of its block.
+    pub fn blocks() -> impl Iterator<Item = (Self, usize)> {
+        GgmlType::ALL.iter().map(|&kind| (Self::Ggml(kind), kind.block_len()))
+    }
+
     /// The form of most checkpoints.
     pub const BF16: Self = Self::Dense(DType::BF16);
     /// The form of most quantised checkpoints.

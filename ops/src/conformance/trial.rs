@@ -12,8 +12,8 @@ use super::feed::{Feed, Feeder};
 use super::memory::Fence;
 use super::{Archive, Expected, Finding, Outcome, Settings, ShadowKv};
 use crate::observer::{AnyCall, TypedCall};
-use crate::selector::{Candidate, Spec};
-use crate::{Context, Error, HostTensor, HostWeight, Op, Output, Result, Tensor, output, registry};
+use crate::selector::Candidate;
+use crate::{Context, Error, HostTensor, HostWeight, Op, Output, Result, Tensor, TensorSpec, output, registry};
 
 /// A running case: it makes seeded inputs on the device, and checks calls on them.
 pub struct Trial<'a> {
@@ -94,7 +94,8 @@ impl Trial<'_> {
         }
         self.checks += 1;
         let spec = O::validate(&args)?;
-        self.bounds.map_or(Ok(()), |bounds| bounds.check_outputs(&output::specs::<O::Output>(spec)?))?;
+        let specs = output::specs::<O::Output>(spec)?;
+        self.bounds.map_or(Ok(()), |bounds| bounds.check_outputs(&specs))?;
         if self.finding.has_failed() || self.is_spoiled {
             return Ok(());
         }
@@ -106,9 +107,17 @@ impl Trial<'_> {
             self.finding.note(if candidate.skips { Outcome::Skipped } else { Outcome::Declined(decline.to_string()) });
             return Ok(());
         }
-        let (expected, mut output) = (Expected::of::<O>(context, &args, &mut self.shadow)?, None);
+        let run = || {
+            let output = (candidate.run)(context, &args, &spec, &|cause| cause)?;
+            Ok(output.tensors().into_iter().map(Tensor::share).collect())
+        };
+        self.judge(&TypedCall::<O> { args: &args }, &specs, &run)
+    }
+
+    fn judge(&mut self, call: &dyn AnyCall, specs: &[TensorSpec], run: Run<'_>) -> Result<()> {
+        let (expected, mut output) = (call.expected(self.context, &mut self.shadow)?, None);
         self.bounds.map_or(Ok(()), |_| Bounds::check_result(&expected, &self.shadow))?;
-        let outcome = without_panic(|| self.attempt(candidate, &args, spec, &expected, &mut output));
+        let outcome = without_panic(|| self.attempt(call, specs, run, &expected, &mut output));
         let outcome = outcome.unwrap_or_else(|error| Outcome::Error(error.to_string()));
         if !matches!(outcome, Outcome::Passed(_)) && !self.feeder.is_innocent() {
             self.is_spoiled = true;
@@ -116,36 +125,34 @@ impl Trial<'_> {
         }
         self.finding.note(outcome);
         if self.settings.keep_call && self.finding.has_failed() {
-            let outputs = output.as_ref().map(Output::tensors);
-            self.finding.call = Some(Archive::of::<O>(context, &args, &expected, outputs.as_deref(), &self.shadow)?);
+            let outputs = output.as_ref().map(Vec::from_iter);
+            self.finding.call = Some(Archive::of(self.context, call, &expected, outputs.as_deref(), &self.shadow)?);
         }
         Ok(())
     }
 
-    fn attempt<O: Op>(
+    fn attempt(
         &mut self,
-        candidate: &Candidate<O>,
-        args: &O::Args<'_>,
-        spec: Spec<O>,
+        call: &dyn AnyCall,
+        outputs: &[TensorSpec],
+        run: Run<'_>,
         expected: &Expected,
-        output: &mut Option<O::Output>,
+        output: &mut Option<Vec<Tensor>>,
     ) -> Result<Outcome> {
-        let (context, outputs) = (self.context, output::specs::<O::Output>(spec)?);
+        let context = self.context;
         self.inputs.retain(|(staged, _)| Rc::strong_count(&staged.storage) > 1);
         let waiting = self.inputs.iter().filter_map(|(staged, upload)| Some((staged.as_staged()?, upload)));
         let waiting: Vec<_> = waiting.filter(|(staged, _)| staged.placed.get().is_none()).collect();
-        let in_flight = self.feeder.feed(&waiting, &outputs)?;
-        let fence = in_flight.is_none().then(|| Fence::around(context, &outputs)).transpose()?;
+        let in_flight = self.feeder.feed(&waiting, outputs)?;
+        let fence = in_flight.is_none().then(|| Fence::around(context, outputs)).transpose()?;
 
         let downloaded = context.bytes_to_host();
-        let run = || (candidate.run)(context, args, &spec, &|cause| cause);
-        let tensors = output.insert(context.doing(Some(format_args!("{}", self.op)), run)?).tensors();
+        let tensors = Vec::from_iter(&*output.insert(context.doing(format_args!("{}", self.op), run)?));
         context.finish_step(&tensors)?;
         if context.bytes_to_host() > downloaded {
             return Err(Error::device("it downloaded a tensor: work on the device, or decline"));
         }
-        let (deviation, arguments) =
-            (expected.compare(context, &tensors, &self.shadow)?, TypedCall::<O> { args }.arguments());
+        let (deviation, arguments) = (expected.compare(context, &tensors, &self.shadow)?, call.arguments());
         if !fence.map_or(Ok(true), |fence| fence.is_intact(context))? {
             return Err(Error::device(format!("it wrote outside its output, into another tensor; with {arguments}")));
         }
@@ -164,6 +171,9 @@ impl Trial<'_> {
         })
     }
 }
+
+/// Runs the call on the provider that is being checked.
+type Run<'a> = &'a dyn Fn() -> Result<Vec<Tensor>>;
 
 const REPEATED: &str = "; the same shapes passed before with other values";
 const FED: &str = ", and this time kernels had just made the inputs, in dirty memory, with no wait";

@@ -66,6 +66,7 @@ impl FusedOp for GatedProjection {
             case([bf16, q4], 64, 128, &[1, 9]),
         ];
         cases.extend([bf16, q4].map(|format| case([format; 2], 1536, 576, &[1, 9]).real_shape()));
+        cases.extend(WeightFormat::blocks().map(|(format, len)| case([format; 2], 64, 2 * len, &[1]).real_shape()));
         let (format, outputs, inputs) = PAST_128_MIB[0];
         let large = [case([bf16; 2], MLP_PREFILL.1, 32, &[MLP_PREFILL.0]), case([format; 2], outputs, inputs, &[1])];
         cases.extend(large.map(|case| case.real_shape().large()));

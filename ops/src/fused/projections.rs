@@ -62,6 +62,9 @@ impl FusedOp for Projections {
             case(vec![q4, q8, bf16], &[64, 32, 32, 48], 128, &[1, 9]),
         ];
         cases.extend([bf16, q4].map(|format| case(vec![format], &[576, 192, 192], 576, &[1, 16]).real_shape()));
+        // A GGUF file mixes its types within a layer.
+        let blocks = Vec::from_iter(WeightFormat::blocks().map(|(format, _)| format));
+        cases.extend(blocks.chunks(3).map(|formats| case(formats.to_vec(), &[64, 32, 32], 512, &[1, 5]).real_shape()));
         let large = [
             case(vec![bf16], &[WIDEST_HIDDEN, 1024, 1024], 32, &[PREFILL_TOKENS]),
             case(vec![PAST_128_MIB[0].0], &[PAST_128_MIB[0].1, 64], PAST_128_MIB[0].2, &[1]),

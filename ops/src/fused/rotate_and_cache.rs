@@ -117,6 +117,8 @@ impl FusedOp for RotateAndCache {
                 case("decode", 9, Paging::new(3, 64), false, |_| vec![(301, 1)]).real_shape(),
                 case("ragged", 9, Paging::new(3, 64), false, |_| vec![(0, 40), (57, 1), (7, 3)]).real_shape(),
                 case("decode-norms", 16, Paging::new(8, 128), true, |_| vec![(70, 1)]).real_shape(),
+                case("ragged", 2, Paging::new(2, 96), false, |_| vec![(0, 5), (57, 1)]).real_shape(),
+                case("ragged-norms", 2, Paging::new(1, 256), true, |_| vec![(0, 5), (57, 1)]).real_shape(),
                 case("prefill-512", 64, Paging::new(8, 128), true, |_| vec![(0, PREFILL_TOKENS)]).real_shape().large(),
             ]);
         }

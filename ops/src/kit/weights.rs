@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Deref;
-use std::ptr;
 use std::rc::{Rc, Weak};
 
 use crate::{HostWeight, Result};
@@ -39,37 +38,15 @@ impl<W> Default for SharedWeights<W> {
 impl<W> SharedWeights<W> {
     /// What `prepare` made for the same bytes of the checkpoint, if that is still in use, or else what it makes now.
     pub fn get_or_prepare(&self, host: &HostWeight, prepare: impl FnOnce() -> Result<W>) -> Result<Rc<Shared<W>>> {
-        let address = match host {
-            HostWeight::Dense(tensor) => tensor.bytes().as_ptr(),
-            HostWeight::Affine(affine) => affine.codes().bytes().as_ptr(),
-            HostWeight::Ggml(ggml) => ggml.stored_row(0).as_ptr(),
-        };
+        let address = host.address();
         let known = self.known.borrow().get(&address).and_then(Weak::upgrade);
-        if let Some(known) = known.filter(|known| is_same(&known.host, host)) {
+        if let Some(known) = known.filter(|known| known.host.is_same(host)) {
             return Ok(known);
         }
         let shared = Rc::new(Shared { weight: prepare()?, host: host.clone() });
         self.known.borrow_mut().insert(address, Rc::downgrade(&shared));
         Ok(shared)
     }
-}
-
-/// Whether two weights that start at one address are one matrix.
-fn is_same(a: &HostWeight, b: &HostWeight) -> bool {
-    let equal = |a: &[u8], b: &[u8]| ptr::eq(a, b) || a == b;
-    a.shape() == b.shape()
-        && match (a, b) {
-            (HostWeight::Dense(a), HostWeight::Dense(b)) => a.dtype() == b.dtype(),
-            (HostWeight::Affine(a), HostWeight::Affine(b)) => {
-                (a.bits(), a.group_size(), a.scales().dtype()) == (b.bits(), b.group_size(), b.scales().dtype())
-                    && equal(a.scales().bytes(), b.scales().bytes())
-                    && equal(a.biases().bytes(), b.biases().bytes())
-            }
-            (HostWeight::Ggml(a), HostWeight::Ggml(b)) => {
-                a.kind() == b.kind() && (0..a.shape().rows()).all(|row| equal(&a.blocks(row), &b.blocks(row)))
-            }
-            _ => false,
-        }
 }
 
 #[cfg(test)]

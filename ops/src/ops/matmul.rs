@@ -1,8 +1,7 @@
 use super::{MLP_PREFILL, PAST_128_MIB, dot};
 use crate::conformance::{Case, Tolerance, Trial, WeightFormat};
 use crate::{
-    Cost, DType, Error, GgmlType, Host, HostTensor, HostWeight, Op, Result, Shape, Tensor, TensorSpec, Weight,
-    WeightRole,
+    Cost, DType, Error, Host, HostTensor, HostWeight, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole,
 };
 
 /// `x · weightᵀ`, with the weight in any [`HostWeight`] format.
@@ -95,8 +94,8 @@ impl Op for Matmul {
         }
         cases.push(case(WeightFormat::affine(4, 32, DType::BF16), 33, 96, &[1, 5]));
         // Three blocks, since a kernel may take them in pairs.
-        let ggml = |&kind: &GgmlType| case(WeightFormat::Ggml(kind), 33, 3 * kind.block_len(), &[1, 2, 5, 17]);
-        cases.extend(GgmlType::ALL.iter().map(ggml).map(Case::real_shape));
+        cases
+            .extend(WeightFormat::blocks().map(|(format, len)| case(format, 33, 3 * len, &[1, 2, 5, 33]).real_shape()));
         let rarer = [
             WeightFormat::Dense(DType::F32),
             WeightFormat::Dense(DType::F16),

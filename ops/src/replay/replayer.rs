@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use super::{AnyInput, MAX_RECORDINGS, Recording};
 use crate::context::scoped;
+use crate::monitor::Held;
 use crate::stats::Counts;
 use crate::unstable::InspectContext;
 use crate::{Context, Error, Result, Step, Tensor};
@@ -12,8 +13,8 @@ use crate::{Context, Error, Result, Step, Tensor};
 type Key = (u64, u64, [usize; 3]);
 
 struct Recorded {
-    recording: Box<dyn Recording>,
-    inputs: Vec<Rc<dyn AnyInput>>,
+    recording: Held<Box<dyn Recording>>,
+    inputs: Held<Vec<Rc<dyn AnyInput>>>,
     outputs: Vec<Tensor>,
     /// The selections and skips that a replay adds.
     counts: Vec<(Rc<Counts>, u64, u64)>,
@@ -87,7 +88,7 @@ impl Recorded {
             *selections = live.selections.replace(*selections) - *selections;
             *skips = live.skips.replace(*skips) - *skips;
         }
-        let recording = recording?;
+        let recording = Held::new(recording?);
         if lapses() != before {
             return Err(Error::device("a provider declined, or uploaded without a `StepInput`"));
         }
@@ -96,11 +97,11 @@ impl Recorded {
         if counts.is_empty() {
             return Err(Error::device("`Device::record` did not call the pass"));
         }
-        Ok(Self { recording, inputs: step.inputs.borrow().clone(), outputs, counts })
+        Ok(Self { recording, inputs: Held::new(step.inputs.borrow().clone()), outputs, counts })
     }
 
     fn replay(&self, context: &Context, step: &Step) -> Result<&[Tensor]> {
-        context.doing(Some(format_args!("the replay of step {}", context.steps())), || {
+        context.doing(format_args!("the replay of step {}", context.steps()), || {
             self.inputs.iter().try_for_each(|input| input.refresh(context, step))?;
             self.recording.replay()
         })?;

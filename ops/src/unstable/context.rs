@@ -38,7 +38,7 @@ pub trait InspectContext {
 
 impl InspectContext for Context {
     fn reopen(&self, change: impl FnOnce(ContextOptions) -> ContextOptions) -> Result<Context> {
-        let fresh = self.doing(Some(format_args!("{OPENING}")), || Context::open(&change(self.0.options.clone())))?;
+        let fresh = self.doing(format_args!("{OPENING}"), || Context::open(&change(self.0.options.clone())))?;
         self.0.watch.monitor.get().into_iter().for_each(|monitor| fresh.monitor(monitor.clone()));
         Ok(fresh)
     }
@@ -61,8 +61,7 @@ impl InspectContext for Context {
     }
 
     fn monitor(&self, monitor: Rc<dyn Monitor>) {
-        self.0.watch.monitor.get_or_init(|| monitor);
-        self.0.watch.is_on.set(true);
+        self.set_monitor(monitor);
     }
 
     fn clear_block(&self, cache: &KvCache, block: u32) -> Result<()> {

@@ -16,6 +16,6 @@ pub use crate::conformance::case::{Finding, Settings, run_case};
 pub use crate::conformance::compare::{bias_of, no_deviation};
 pub use crate::conformance::feed::MAKING_INPUTS;
 pub use crate::conformance::shadow::ShadowKv;
-pub use crate::observer::Monitor;
+pub use crate::monitor::{Monitor, Span};
 pub use crate::replay::replayer::Replayer;
 pub use crate::selector::LACKS_FEATURE;

@@ -1,6 +1,7 @@
 //! How long a device may stay silent before it has hung.
 
 use opsel_ops::Platform;
+use opsel_ops::unstable::Span;
 use opsel_proof::Extent;
 
 /// Time is counted in these, so a process that was stopped or a machine that slept has not hung.
@@ -47,17 +48,21 @@ impl Patience {
         (self.extent, self.ticks, self.queued, self.most_queued) = (extent, 0, 0, 0);
     }
 
-    /// The device is given a call, or else is waited for.
-    pub(super) fn enter(&mut self, is_call: bool) {
+    pub(super) fn enter(&mut self, span: Span<'_>) {
         if self.depth == 0 {
-            self.queued = if is_call { self.queued + 1 } else { 0 };
+            self.queued = match span {
+                Span::Work(_) => self.queued + 1,
+                Span::Wait => 0,
+                Span::Upkeep => self.queued,
+            };
             self.most_queued = self.most_queued.max(self.queued);
         }
         (self.depth, self.ticks) = (self.depth + 1, 0);
     }
 
     pub(super) fn leave(&mut self) {
-        (self.depth, self.ticks, self.is_opening_or_closing) = (self.depth - 1, 0, false);
+        (self.depth, self.ticks) = (self.depth - 1, 0);
+        self.is_opening_or_closing &= self.depth > 0;
     }
 
     /// Lets a tick pass, and says so if the silence has just become long or too long.
@@ -67,7 +72,7 @@ impl Patience {
         let limit = match (self.depth, self.extent, self.asked) {
             // The reference may take any time over a model.
             (0, Extent::Gate, _) => return None,
-            // A case also computes references, which take long, and frees tensors, which may hang.
+            // A case also computes references, which take long.
             (0, _, asked) => asked.unwrap_or(usual).max(ON_HARDWARE).saturating_mul(LARGE),
             (_, _, asked) if self.is_opening_or_closing => asked.unwrap_or(0).max(SLOW),
             (_, _, Some(asked)) => asked,
@@ -90,10 +95,12 @@ mod tests {
     /// What a day of silence gives, in a wait after so many calls of a model.
     fn silence_after(calls: usize, mut patience: Patience) -> Vec<Silence> {
         for _ in 0..calls {
-            patience.enter(true);
-            patience.leave();
+            for span in [Span::Work(format_args!("a call")), Span::Upkeep] {
+                patience.enter(span);
+                patience.leave();
+            }
         }
-        patience.enter(false);
+        patience.enter(Span::Wait);
         (0..86_400 * TICKS_A_SECOND).filter_map(|_| patience.tick()).collect()
     }
 

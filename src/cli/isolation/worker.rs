@@ -6,9 +6,9 @@ use std::panic::RefUnwindSafe;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fmt, io, thread};
+use std::{env, io, thread};
 
-use opsel_ops::unstable::{InspectContext, Monitor, OPENING};
+use opsel_ops::unstable::{InspectContext, Monitor, OPENING, Span};
 use opsel_ops::{Context, ContextOptions, Error, Result};
 use opsel_proof::{Attempt, Extent, Runner, between_writes};
 use parking_lot::Mutex;
@@ -97,7 +97,7 @@ impl Worker {
 
     fn during<T>(&self, what: &str, work: impl FnOnce() -> T) -> T {
         let span = Spans(self.state.clone());
-        span.enter(Some(format_args!("{what}")));
+        span.enter(Span::Work(format_args!("{what}")));
         let result = work();
         span.leave();
         result
@@ -167,10 +167,12 @@ fn die() {
 struct Spans(Arc<Mutex<State>>);
 
 impl Monitor for Spans {
-    fn enter(&self, work: Option<fmt::Arguments<'_>>) {
+    fn enter(&self, span: Span<'_>) {
         let mut state = self.0.lock();
-        state.patience.enter(work.is_some());
-        if let Some(work) = work.filter(|_| !state.is_quiet) {
+        state.patience.enter(span);
+        if let Span::Work(work) = span
+            && !state.is_quiet
+        {
             state.update(|position| position.doing = format!("{:.1000}", work.to_string()));
             state.patience.is_opening_or_closing = [OPENING, CLOSING].contains(&state.position.doing.as_str());
         }

@@ -204,6 +204,7 @@ impl<'a> Argument<'a> for &'a KvCache {
         }
         let (keys, values) = (from.archive.tensor(&keys)?, from.archive.tensor(&values)?);
         let dtype = if is_f32 { context.widest_kv_dtype() } else { context.kv_dtype() };
+        [&keys, &values].into_iter().try_for_each(|stored| require_finite(name, stored, dtype))?;
         let (cache, len) = (context.kv_cache(dtype, blocks, kv_heads, head_dim, group)?, keys.shape().cols());
         for (block, (keys, values)) in keys.floats().chunks(len).zip(values.floats().chunks(len)).enumerate() {
             from.trial.fill_block(&cache, block, KvBlock::new(keys.to_vec(), values.to_vec()))?;
@@ -225,11 +226,19 @@ impl<'a> Argument<'a> for &'a StateCache {
             return Err(malformed(name, "not 3 dimensions"));
         };
         let stored = from.archive.tensor(name)?;
+        require_finite(name, &stored, DType::F32)?;
         let cache = from.trial.context.state_cache(slots, Shape::new(rows, cols))?;
         for (slot, values) in (0..).zip(stored.floats().chunks(rows * cols)) {
             from.trial.fill_slot(&cache, slot, values.to_vec())?;
         }
         from.keep(cache)
+    }
+}
+
+fn require_finite(name: &str, stored: &HostTensor, dtype: DType) -> Result<()> {
+    match stored.floats().iter().find(|&&value| !dtype.round(value).is_finite()) {
+        Some(value) => Err(malformed(name, format!("it holds {value}, which is not finite in this device's {dtype}"))),
+        None => Ok(()),
     }
 }
 

@@ -14,6 +14,7 @@ use serde_json::{Map, Value};
 pub use self::arguments::Argument;
 pub(super) use self::bounds::Bounds;
 use super::{Case, Expected, ShadowKv, Trial};
+use crate::observer::AnyCall;
 use crate::registry::OpEntry;
 use crate::{Bytes, Context, DType, Error, HostTensor, KvBlock, KvCache, Op, Result, Shape, StateCache, Tensor};
 
@@ -63,15 +64,15 @@ pub struct Archive {
 
 impl Archive {
     /// The call that `shadow` saw last. It has no `outputs` if the provider gave none.
-    pub(crate) fn of<O: Op>(
+    pub(crate) fn of(
         context: &Context,
-        args: &O::Args<'_>,
+        call: &dyn AnyCall,
         expected: &Expected,
         outputs: Option<&[&Tensor]>,
         shadow: &ShadowKv,
     ) -> Result<Self> {
         let mut saver = Saver { context, shadow, archive: Self::default() };
-        O::save(args, &mut saver)?;
+        call.save(&mut saver)?;
         let mut archive = saver.archive;
         for (index, tensor) in expected.outputs.iter().enumerate() {
             archive.put(format!("expected.{index}"), tensor);

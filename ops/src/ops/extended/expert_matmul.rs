@@ -5,7 +5,9 @@ use super::route_experts::{check_ids, random_ids, read_ids};
 use crate::conformance::{Case, Tolerance, WeightFormat};
 use crate::ops::check_vector;
 use crate::ops::matmul::{product, rounded};
-use crate::{Cost, DType, Error, Feature, Host, HostTensor, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole};
+use crate::{
+    Cost, DType, Error, Feature, GgmlType, Host, HostTensor, Op, Result, Shape, Tensor, TensorSpec, Weight, WeightRole,
+};
 
 /// A [`Matmul`](crate::Matmul) for each expert that each token goes to. The output is `[tokens, chosen * outputs]`, and
 /// part `j` of row `t` is `x · weightᵀ` with the weight of expert `ids[t][j]`.
@@ -131,6 +133,9 @@ impl Op for ExpertMatmul {
         ];
         cases.extend(WeightFormat::DENSE.iter().map(|&format| case(format, [5, 2, 31, 33], &[1, 33])));
         cases.extend(WeightFormat::AFFINE.iter().map(|&format| case(format, [5, 3, 33, 256], &[1, 7])));
+        cases.extend(
+            WeightFormat::blocks().map(|(format, len)| case(format, [3, 2, 33, 2 * len], &[1, 17]).real_shape()),
+        );
         for format in [WeightFormat::BF16, WeightFormat::Q4] {
             cases.push(case(format, [8, 2, 128, 1024], &[1, 40]).real_shape());
             // The experts of Qwen3-30B-A3B, as few of them as pass 128 MiB in bf16.
@@ -141,6 +146,7 @@ impl Op for ExpertMatmul {
             with(true, WeightFormat::BF16, [5, 2, 31, 33], &[1, 33]),
             with(true, WeightFormat::Q4, [5, 3, 33, 256], &[1, 7]),
             with(true, WeightFormat::BF16, [8, 4, 64, 2880], &[1, 9]).real_shape(),
+            with(true, WeightFormat::Ggml(GgmlType::MXFP4), [8, 4, 64, 2880], &[1, 9]).real_shape(),
             // The experts of GPT-OSS-20B, as few of them as pass 128 MiB.
             with(true, WeightFormat::BF16, [9, 4, 2880, 2880], &[1, 3]).real_shape().large(),
         ]);

@@ -84,6 +84,7 @@ impl Op for HeadMatmul {
         let mut cases = vec![case(WeightFormat::BF16, [1, 32, 32], &[1, 2])];
         cases.extend(WeightFormat::DENSE.iter().map(|&format| case(format, [3, 31, 33], &[1, 5, 33])));
         cases.extend(WeightFormat::AFFINE.iter().map(|&format| case(format, [3, 33, 256], &[1, 7])));
+        cases.extend(WeightFormat::blocks().map(|(format, len)| case(format, [3, 33, 2 * len], &[1, 7]).real_shape()));
         // Into DeepSeek's latent space and out of it: with the heads of its small models, and then of V3.
         cases.extend([
             case(WeightFormat::BF16, [16, 512, 128], &[1, 9]).real_shape(),
