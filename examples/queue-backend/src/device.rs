@@ -22,6 +22,7 @@ pub struct Queue {
     /// Whether a job has been queued since the last wait.
     is_busy: Cell<bool>,
     stalls: bool,
+    is_f32: Cell<bool>,
 }
 
 /// The jobs of a step, and the buffers whose addresses they hold.
@@ -38,8 +39,13 @@ impl Recording for Graph {
 }
 
 impl Queue {
-    pub fn allocate(&self, shape: Shape, has_ids: bool) -> Result<Rc<Buffer>> {
-        self.memory.allocate(shape, has_ids).map(Rc::new)
+    pub fn allocate(&self, shape: Shape, dtype: DType) -> Result<Rc<Buffer>> {
+        self.memory.allocate(shape, dtype).map(Rc::new)
+    }
+
+    /// Room for activations.
+    pub fn floats(&self, shape: Shape) -> Result<Rc<Buffer>> {
+        self.allocate(shape, self.activation_dtype())
     }
 
     /// Queues `kernel`, which makes the values of each output from the inputs.
@@ -50,8 +56,9 @@ impl Queue {
         outputs: &[Rc<Buffer>],
         kernel: impl Fn(&[View; N]) -> Vec<Vec<f32>> + Send + Sync + 'static,
     ) -> Result<()> {
-        let outputs: Vec<_> = outputs.iter().map(|buffer| buffer.view.clone()).collect();
         let mistake = self.fault.at_launch(op, &mut inputs, self.is_busy.get());
+        outputs.iter().for_each(|buffer| buffer.is_stuck.set(mistake == Some(Mistake::HangsInFree)));
+        let outputs: Vec<_> = outputs.iter().map(|buffer| buffer.view.clone()).collect();
         self.fault.expose(mistake, &outputs);
         let job = move || {
             let results = kernel(&inputs).into_iter().zip(&outputs);
@@ -97,7 +104,7 @@ impl Queue {
 
 impl Device for Queue {
     const NAME: &'static str = "queue";
-    const OPTIONS: &'static [&'static str] = &["fault", "stall"];
+    const OPTIONS: &'static [&'static str] = &["f32", "fault", "stall"];
     type Tensor = Rc<Buffer>;
     type Weight = Arc<[f32]>;
     /// Keys and values, with a row for each slot, and the slots in a block.
@@ -106,7 +113,8 @@ impl Device for Queue {
     fn open(options: &DeviceOptions) -> Result<Self> {
         let (fault, stalls) = (options.get("fault")?.unwrap_or_default(), options.get("stall")?.unwrap_or(false));
         let (memory, capture, is_busy) = Default::default();
-        Ok(Self { stream: Stream::start(), fault, memory, capture, is_busy, stalls })
+        let is_f32 = Cell::new(options.get("f32")?.unwrap_or(false));
+        Ok(Self { stream: Stream::start(), fault, memory, capture, is_busy, stalls, is_f32 })
     }
 
     fn info(&self) -> DeviceInfo {
@@ -114,33 +122,43 @@ impl Device for Queue {
     }
 
     fn precision(&self) -> Precision {
-        Precision::Reduced
+        if self.is_f32.get() { Precision::Full } else { Precision::Reduced }
     }
 
     fn activation_dtype(&self) -> DType {
-        DType::BF16
+        if self.is_f32.get() { DType::F32 } else { DType::BF16 }
+    }
+
+    fn holds_f32(buffer: &Rc<Buffer>) -> bool {
+        buffer.view.dtype == DType::F32
+    }
+
+    fn switch_to_f32(&self) -> bool {
+        self.is_f32.set(true);
+        true
     }
 
     fn upload(&self, tensor: &HostTensor) -> Result<Rc<Buffer>> {
-        let buffer = self.allocate(tensor.shape(), !tensor.dtype().is_float())?;
+        let dtype = if tensor.dtype().is_float() { self.activation_dtype() } else { DType::U32 };
+        let buffer = self.allocate(tensor.shape(), dtype)?;
         self.copy(&buffer.view, tensor)?;
         self.sync().map(|()| buffer)
     }
 
     fn download(&self, buffer: &Rc<Buffer>, shape: Shape) -> Result<HostTensor> {
         self.sync()?;
-        HostTensor::from_floats(shape, if buffer.view.has_ids { DType::U32 } else { DType::BF16 }, buffer.view.read())
+        HostTensor::from_floats(shape, buffer.view.dtype, buffer.view.read())
     }
 
     fn prepare_weight(&self, weight: &HostWeight, _: WeightRole) -> Result<Arc<[f32]>> {
         self.start_upload()?;
-        Ok(weight.floats().into_iter().map(|value| DType::BF16.round(value)).collect())
+        Ok(weight.floats().into_iter().map(|value| self.activation_dtype().round(value)).collect())
     }
 
     fn new_kv(&self, layout: &KvLayout) -> Result<Self::KvCache> {
-        self.fault.traffic.take();
+        self.fault.at_new_cache();
         let shape = Shape::new(layout.blocks * layout.block_size, layout.width());
-        Ok(([(); 2].map(|()| View::apart(shape, false)), layout.block_size))
+        Ok(([(); 2].map(|()| View::apart(shape, self.kv_dtype())), layout.block_size))
     }
 
     fn read_kv(&self, (parts, slots): &Self::KvCache, block: usize) -> Result<KvBlock> {

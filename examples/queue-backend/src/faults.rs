@@ -24,6 +24,10 @@ pub enum Mistake {
     ReadsPadding,
     /// The kernel writes 64 bytes past its output.
     Overruns,
+    /// The kernel's grid has one dimension, which holds 65,535 groups of 64 elements.
+    FlatGrid,
+    /// A table is bound as one buffer, of which a kernel sees 128 MiB.
+    OneBinding,
     /// The kernel runs at once, ahead of the queue.
     NoWait,
     /// While the pool is new, an upload overtakes this queued kernel, and lands in the memory that it works in.
@@ -42,6 +46,10 @@ pub enum Mistake {
     Poisons,
     /// A kernel that never ends, for that shape.
     Hangs,
+    /// The kernel's output is never freed: the call that would do it does not return.
+    HangsInFree,
+    /// Nor does the allocation of a KV cache.
+    HangsInCache,
     /// Results are cut to `bf16`, and not rounded.
     Truncates,
     /// Results are a tenth too small. In a fused op, this leaves fusion on.
@@ -64,12 +72,14 @@ pub enum Mistake {
 
 use Mistake::*;
 
-const NAMES: [(&str, Mistake); 23] = [
+const NAMES: [(&str, Mistake); 27] = [
     ("unwritten", Unwritten),
     ("assumes-zeros", AssumesZeros),
     ("cached-by-shape", CachedByShape),
     ("reads-padding", ReadsPadding),
     ("overruns", Overruns),
+    ("flat-grid", FlatGrid),
+    ("one-binding", OneBinding),
     ("no-wait", NoWait),
     ("early-upload", EarlyUpload),
     ("hidden-fusion", HiddenFusion),
@@ -79,6 +89,8 @@ const NAMES: [(&str, Mistake); 23] = [
     ("exits", Exits),
     ("poisons", Poisons),
     ("hangs", Hangs),
+    ("hangs-in-free", HangsInFree),
+    ("hangs-in-cache", HangsInCache),
     ("truncates", Truncates),
     ("wrong", Wrong),
     ("stale-positions", StalePositions),
@@ -98,8 +110,9 @@ impl Mistake {
         match self {
             Unwritten => drop(values.pop()),
             AssumesZeros => values.iter_mut().zip(output.read()).for_each(|(value, old)| *value += old),
+            FlatGrid => values.truncate(65_535 * 64),
             Overruns => output.neighbour().write(0, &[1.0; TILE]),
-            Truncates if !output.has_ids => {
+            Truncates if output.dtype.is_float() => {
                 values.iter_mut().for_each(|it| *it = f32::from_bits(it.to_bits() & !0xffff))
             }
             HiddenFusion => values.iter_mut().step_by(2).for_each(|value| *value *= 0.5),
@@ -108,12 +121,16 @@ impl Mistake {
             Segfaults if is_fatal => unsafe { std::ptr::dangling_mut::<u8>().write_volatile(0) },
             Exits if is_fatal => std::process::exit(0),
             Poisons if is_fatal => panic!("illegal address"),
-            Hangs if is_fatal => loop {
-                std::thread::park();
-            },
+            Hangs if is_fatal => hang(),
             _ => {}
         }
         output.write(0, &values);
+    }
+}
+
+pub fn hang() -> ! {
+    loop {
+        std::thread::park();
     }
 }
 
@@ -126,7 +143,7 @@ pub struct Fault {
     kept: RefCell<Vec<(Table, View)>>,
     /// The outputs of the first launch that an upload may overtake, until the next upload.
     exposed: OnceCell<Cell<Vec<View>>>,
-    pub traffic: RefCell<Traffic>,
+    traffic: RefCell<Traffic>,
 }
 
 impl FromStr for Fault {
@@ -151,6 +168,18 @@ impl Fault {
         let allows =
             matches!(self.planted.get(), None | Some(Wrong | EarlyUpload | StalePositions | StaleBlocks | OneBucket));
         if allows { Ok(()) } else { Err(Unavailable::new("a mistake is planted in its parts")) }
+    }
+
+    /// The elements of a weight that a kernel of `op` can reach.
+    pub fn reach(&self, op: &str) -> usize {
+        if self.in_op(op) == Some(OneBinding) { (128 << 20) / DType::BF16.size() } else { usize::MAX }
+    }
+
+    pub fn at_new_cache(&self) {
+        if self.planted.get() == Some(HangsInCache) {
+            hang();
+        }
+        self.traffic.take();
     }
 
     pub fn bucket(&self, right: Option<u64>) -> Option<u64> {
@@ -187,7 +216,7 @@ impl Fault {
         let Some(mistake) = self.in_op(op) else { return Ok(None) };
         let (shape, values) = (table.shape(step), table.values(step)?);
         let constant = |values: Vec<f32>| {
-            let view = View::apart(shape, true);
+            let view = View::apart(shape, DType::U32);
             view.write(0, &values);
             view
         };

@@ -22,7 +22,7 @@ impl Provider<AddNorm> for Fused {
 
     fn run(call: &Call<'_, Queue>, args: &AddNormArgs<'_>) -> Result<(Rc<Buffer>, Rc<Buffer>)> {
         let (weight, epsilon) = (call.weight(args.weight)?.clone(), args.epsilon);
-        let outputs = [call.device().allocate(args.a.shape(), false)?, call.device().allocate(args.a.shape(), false)?];
+        let outputs = [call.device().floats(args.a.shape())?, call.device().floats(args.a.shape())?];
         call.device().launch("AddNorm", [view(call, args.a)?, view(call, args.b)?], &outputs, move |[a, b]| {
             let sum = kernels::add(a, b);
             let normed = kernels::norm(&sum, a, &weight, epsilon);
@@ -45,7 +45,7 @@ impl Provider<Projections> for Fused {
     fn run(call: &Call<'_, Queue>, args: &ProjectionsArgs<'_>) -> Result<Vec<Rc<Buffer>>> {
         let weights = args.weights.iter().map(|weight| call.weight(weight).cloned()).collect::<Result<Vec<_>>>()?;
         let shapes = args.weights.iter().map(|weight| Shape::new(args.x.rows(), weight.shape().rows()));
-        let outputs = shapes.map(|shape| call.device().allocate(shape, false)).collect::<Result<Vec<_>>>()?;
+        let outputs = shapes.map(|shape| call.device().floats(shape)).collect::<Result<Vec<_>>>()?;
         call.device().launch("Projections", [view(call, args.x)?], &outputs, move |[x]| {
             weights.iter().map(|weight| kernels::product(x, weight)).collect()
         })?;

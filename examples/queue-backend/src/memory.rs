@@ -19,27 +19,27 @@ fn new_slab(cells: usize) -> Slab {
     (0..cells + TILE).map(|_| AtomicU16::new(0)).collect()
 }
 
-/// The address and layout of a matrix of `bf16` values, or of ids in two cells each. It does not own its cells.
+/// The address and layout of a matrix. A `bf16` value takes one cell, and an `f32` or an id two. It does not own them.
 #[derive(Clone)]
 pub struct View {
     slab: Slab,
     offset: usize,
     pub rows: usize,
     pub cols: usize,
-    pub has_ids: bool,
+    pub dtype: DType,
     /// Columns of padding that a reduction wrongly takes in.
     pub overread: usize,
 }
 
 impl View {
     /// Zeros, outside the pool.
-    pub fn apart(shape: Shape, has_ids: bool) -> Self {
-        let view = Self::at((new_slab(0), 0), shape, has_ids);
+    pub fn apart(shape: Shape, dtype: DType) -> Self {
+        let view = Self::at((new_slab(0), 0), shape, dtype);
         Self { slab: new_slab(view.cells()), ..view }
     }
 
-    fn at((slab, offset): Place, shape: Shape, has_ids: bool) -> Self {
-        Self { slab, offset, rows: shape.rows(), cols: shape.cols(), has_ids, overread: 0 }
+    fn at((slab, offset): Place, shape: Shape, dtype: DType) -> Self {
+        Self { slab, offset, rows: shape.rows(), cols: shape.cols(), dtype, overread: 0 }
     }
 
     pub fn shape(&self) -> Shape {
@@ -50,23 +50,28 @@ impl View {
         self.cols.next_multiple_of(TILE)
     }
 
+    fn is_wide(&self) -> bool {
+        self.dtype != DType::BF16
+    }
+
     fn cells(&self) -> usize {
-        (self.rows * self.padded_cols()) << usize::from(self.has_ids)
+        (self.rows * self.padded_cols()) << usize::from(self.is_wide())
     }
 
     fn cell(&self, row: usize, col: usize) -> usize {
-        self.offset + ((row * self.padded_cols() + col) << usize::from(self.has_ids))
+        self.offset + ((row * self.padded_cols() + col) << usize::from(self.is_wide()))
     }
 
     pub fn get(&self, row: usize, col: usize) -> f32 {
         let (cell, bits) = (self.cell(row, col), |cell: usize| u32::from(self.slab[cell].load(Relaxed)));
-        if self.has_ids { (bits(cell) << 16 | bits(cell + 1)) as f32 } else { f32::from_bits(bits(cell) << 16) }
+        let bits = bits(cell) << 16 | if self.is_wide() { bits(cell + 1) } else { 0 };
+        if self.dtype.is_float() { f32::from_bits(bits) } else { bits as f32 }
     }
 
     pub fn set(&self, row: usize, col: usize, value: f32) {
-        let bits = if self.has_ids { value as u32 } else { DType::BF16.round(value).to_bits() };
+        let bits = if self.dtype.is_float() { self.dtype.round(value).to_bits() } else { value as u32 };
         self.slab[self.cell(row, col)].store((bits >> 16) as u16, Relaxed);
-        if self.has_ids {
+        if self.is_wide() {
             self.slab[self.cell(row, col) + 1].store(bits as u16, Relaxed);
         }
     }
@@ -92,7 +97,7 @@ impl View {
 
     /// The tile that follows it in memory.
     pub fn neighbour(&self) -> Self {
-        Self::at((self.slab.clone(), self.offset + self.cells()), Shape::new(1, TILE), false)
+        Self::at((self.slab.clone(), self.offset + self.cells()), Shape::new(1, TILE), DType::BF16)
     }
 }
 
@@ -102,7 +107,17 @@ pub type Place = (Slab, usize);
 /// Cells from the pool, which get back there when the last handle goes.
 pub struct Buffer {
     pub view: View,
+    /// A planted mistake.
+    pub is_stuck: Cell<bool>,
     _lease: Lease<Place>,
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if self.is_stuck.get() {
+            crate::faults::hang();
+        }
+    }
 }
 
 #[derive(Default)]
@@ -113,8 +128,8 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn allocate(&self, shape: Shape, has_ids: bool) -> Result<Buffer> {
-        let cells = View::at((Slab::default(), 0), shape, has_ids).cells();
+    pub fn allocate(&self, shape: Shape, dtype: DType) -> Result<Buffer> {
+        let cells = View::at((Slab::default(), 0), shape, dtype).cells();
         let lease = self.pool.lease(cells, || {
             if self.used.get() + cells + TILE > self.slab.borrow().len() {
                 self.slab.replace(new_slab(cells.max(SLAB)));
@@ -122,6 +137,6 @@ impl Memory {
             }
             Ok((self.slab.borrow().clone(), self.used.replace(self.used.get() + cells)))
         })?;
-        Ok(Buffer { view: View::at(lease.clone(), shape, has_ids), _lease: lease })
+        Ok(Buffer { view: View::at(lease.clone(), shape, dtype), is_stuck: Cell::new(false), _lease: lease })
     }
 }

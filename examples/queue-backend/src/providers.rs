@@ -18,14 +18,22 @@ pub fn view(call: &Call<'_, Queue>, tensor: &Tensor) -> Result<View> {
     Ok(call.tensor(tensor)?.view.clone())
 }
 
-/// Queues a kernel of the op `O` that has one output.
+/// Queues a kernel of the op `O` that has one output, of activations.
 pub fn launch<O: Op, const N: usize>(
     call: &Call<'_, Queue>,
     inputs: [View; N],
     shape: Shape,
     kernel: impl Fn(&[View; N]) -> Vec<f32> + Send + Sync + 'static,
 ) -> Result<Rc<Buffer>> {
-    let output = call.device().allocate(shape, O::NAME == GreedyArgmax::NAME)?;
+    launch_into::<O, N>(call, inputs, call.device().floats(shape)?, kernel)
+}
+
+fn launch_into<O: Op, const N: usize>(
+    call: &Call<'_, Queue>,
+    inputs: [View; N],
+    output: Rc<Buffer>,
+    kernel: impl Fn(&[View; N]) -> Vec<f32> + Send + Sync + 'static,
+) -> Result<Rc<Buffer>> {
     call.device().launch(O::NAME, inputs, std::slice::from_ref(&output), move |inputs| vec![kernel(inputs)])?;
     Ok(output)
 }
@@ -50,8 +58,9 @@ provide!(Add, |call, args| {
 provide!(Embedding, |call, args| {
     let (rows, cols) = (call.weight(args.table)?.clone(), args.table.shape().cols());
     let tokens = table(call, Embedding::NAME, args.step, Table::Tokens)?;
+    let reach = call.device().fault.reach(Embedding::NAME);
     launch::<Embedding, _>(call, [tokens], Shape::new(args.step.rows(), cols), move |[tokens]| {
-        (0..tokens.rows).flat_map(|row| &rows[tokens.id(row, 0) * cols..][..cols]).copied().collect()
+        (0..tokens.rows).flat_map(|row| &rows[tokens.id(row, 0) * cols % reach..][..cols]).copied().collect()
     })
 });
 
@@ -69,13 +78,19 @@ provide!(GatherRows, |call, args| {
 });
 
 provide!(GreedyArgmax, |call, args| {
-    let shape = Shape::new(args.logits.rows(), 1);
-    launch::<GreedyArgmax, _>(call, [view(call, args.logits)?], shape, |[logits]| kernels::argmax(logits))
+    let ids = call.device().allocate(Shape::new(args.logits.rows(), 1), DType::U32)?;
+    launch_into::<GreedyArgmax, _>(call, [view(call, args.logits)?], ids, |[logits]| kernels::argmax(logits))
 });
 
+/// Room for a product. Logits are `f32`, since `bf16` steps by an eighth of a nat from 16 on.
+fn product_output(queue: &Queue, args: &MatmulArgs<'_>) -> Result<Rc<Buffer>> {
+    let dtype = if args.makes_logits { DType::F32 } else { queue.activation_dtype() };
+    queue.allocate(Shape::new(args.x.rows(), args.weight.shape().rows()), dtype)
+}
+
 provide!(Matmul, |call, args| {
-    let (weight, shape) = (call.weight(args.weight)?.clone(), Shape::new(args.x.rows(), args.weight.shape().rows()));
-    launch::<Matmul, _>(call, [view(call, args.x)?], shape, move |[x]| kernels::product(x, &weight))
+    let (weight, output) = (call.weight(args.weight)?.clone(), product_output(call.device(), args)?);
+    launch_into::<Matmul, _>(call, [view(call, args.x)?], output, move |[x]| kernels::product(x, &weight))
 });
 
 struct OneRow;
@@ -91,8 +106,8 @@ impl Provider<Matmul> for OneRow {
     }
 
     fn run(call: &Call<'_, Queue>, args: &MatmulArgs<'_>) -> Result<Rc<Buffer>> {
-        let (weight, shape) = (call.weight(args.weight)?.clone(), Shape::new(1, args.weight.shape().rows()));
-        launch::<Matmul, _>(call, [view(call, args.x)?], shape, move |[x]| {
+        let (weight, output) = (call.weight(args.weight)?.clone(), product_output(call.device(), args)?);
+        launch_into::<Matmul, _>(call, [view(call, args.x)?], output, move |[x]| {
             let x = x.row(0);
             weight.chunks(x.len()).map(|row| kernels::dot(&x, row)).collect()
         })

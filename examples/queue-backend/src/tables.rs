@@ -3,14 +3,14 @@
 use std::rc::Rc;
 
 use opsel::ops::kit::{Refill, Table};
-use opsel::ops::{Call, HostTensor, Result, Shape, Step};
+use opsel::ops::{Call, DType, HostTensor, Result, Shape, Step};
 
 use crate::device::Queue;
 use crate::memory::{Buffer, View};
 
 impl Refill for Queue {
     fn new_tensor(&self, shape: Shape, is_float: bool) -> Result<Rc<Buffer>> {
-        self.allocate(shape, !is_float)
+        if is_float { self.floats(shape) } else { self.allocate(shape, DType::U32) }
     }
 
     fn refill(&self, buffer: &Rc<Buffer>, values: &HostTensor) -> Result<()> {

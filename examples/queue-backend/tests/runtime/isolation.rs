@@ -57,3 +57,13 @@ fn a_child_that_hangs_does_not_outlive_its_parent() {
     // The pipe ends only when the child has gone too.
     stderr.read_to_end(&mut Vec::new()).unwrap();
 }
+
+#[test]
+fn a_hang_between_calls_gets_a_verdict_too() {
+    for fault in ["hangs-in-free:SiluAndMul", "hangs-in-cache:all"] {
+        for check in ["gate", "diff"] {
+            let (code, report) = text(fault, &[check, "--timeout", "3"]);
+            assert!(code == 1 && report.contains("no answer for 3 s"), "{fault}: {report}");
+        }
+    }
+}

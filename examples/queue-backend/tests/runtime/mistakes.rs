@@ -86,6 +86,8 @@ table! {
     cached_by_shape: RopeFromCache, ReshapeAndCache;
     reads_padding: RmsNorm, GreedyArgmax;
     overruns: Add, RmsNorm;
+    flat_grid: SiluAndMul;
+    one_binding: Embedding;
     no_wait: Add, SiluAndMul;
     early_upload: RopeCosSinCache;
     hidden_fusion: RmsNorm, SiluAndMul;
