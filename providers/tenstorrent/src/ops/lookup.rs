@@ -2,16 +2,17 @@
 
 use opsel_ops::extended::{PositionEmbedding, PositionEmbeddingArgs, SliceColumns, SliceColumnsArgs};
 use opsel_ops::{
-    Embedding, EmbeddingArgs, GatherRows, GatherRowsArgs, GreedyArgmax, GreedyArgmaxArgs, Op, Provider, Result, Shape,
+    Embedding, EmbeddingArgs, GatherRows, GatherRowsArgs, GreedyArgmax, GreedyArgmaxArgs, Provider, Result, Shape,
     Step, Weight, WeightRole,
 };
 
+use super::matmul::mix_columns;
 use super::{NAME, Ttnn};
 use crate::device::{Call, Tenstorrent};
 use crate::inputs::{self, RowNumbers};
 use crate::matrix::Matrix;
 use crate::programs;
-use crate::tiles::{TILE, Tiles};
+use crate::tiles::TILE;
 use crate::ttnn::Format;
 
 fn look_up(call: &Call<'_>, table: &Weight, step: &Step, rows: RowNumbers) -> Result<Matrix> {
@@ -64,14 +65,7 @@ impl Provider<SliceColumns> for Ttnn {
         if args.start.is_multiple_of(TILE) && args.len.is_multiple_of(TILE) {
             return Ok(Matrix::window(&x.buffer, x.first + args.start / TILE, shape));
         }
-        // Within a tile, only a product moves columns.
-        let picks = call.constant((SliceColumns::NAME, args.x.cols(), args.start, args.len), || {
-            let mut picks = Tiles::zeros([args.x.cols(), args.len].map(|size| size.next_multiple_of(TILE)));
-            (0..args.len).for_each(|col| picks.set(args.start + col, col, 1.0));
-            call.count_upload(size_of_val(picks.values()));
-            picks.upload(x.chip())
-        })?;
-        Ok(Matrix::new(x.alone()?.matmul(&picks, Format::Bf16Tiles)?, shape))
+        mix_columns(call, ("slice", args.start), x, args.len, (0..args.len).map(|col| [args.start + col, col]))
     }
 }
 

@@ -1,17 +1,29 @@
-//! Norms. Each is one program.
+//! Norms. Each is one program, unless its groups cut through tiles.
 
 use opsel_ops::extended::{LayerNorm, LayerNormArgs};
 use opsel_ops::fused::{AddNorm, AddNormArgs};
 use opsel_ops::{Decline, Provider, Result, RmsNorm, RmsNormArgs};
 
+use super::matmul::mix_columns;
 use super::{NAME, Ttnn};
 use crate::device::{Call, Tenstorrent};
 use crate::matrix::Matrix;
-use crate::programs::{self, LONGEST_NORM};
+use crate::programs::{self, Function, LONGEST_NORM};
 use crate::tiles::TILE;
 
 fn fits_a_core(size: usize) -> Result<(), Decline> {
     Decline::unless(size <= LONGEST_NORM, "a norm is over more than 16,384 features")
+}
+
+/// The norm of groups that share tiles. Products sum each group, and spread its factor and the weight over the row.
+fn norm_within_tiles(call: &Call<'_>, x: &Matrix, weight: &Matrix, epsilon: f32) -> Result<Matrix> {
+    let (cols, size) = (x.shape().cols(), weight.shape().cols());
+    let (columns, groups) = (0..cols, cols / size);
+    let sums = mix_columns(call, ("sum", size), &x.multiply(x)?, groups, columns.clone().map(|col| [col, col / size]))?;
+    let factors = sums.map(Function::Scale(1.0 / size as f32))?.map(Function::Offset(epsilon))?.map(Function::Rsqrt)?;
+    let factors = mix_columns(call, ("spread", size), &factors, cols, columns.clone().map(|col| [col / size, col]))?;
+    let weights = mix_columns(call, ("repeat", size), weight, cols, columns.map(|col| [col % size, col]))?;
+    x.multiply(&factors)?.multiply(&weights)
 }
 
 impl Provider<RmsNorm> for Ttnn {
@@ -19,13 +31,17 @@ impl Provider<RmsNorm> for Ttnn {
     const NAME: &'static str = NAME;
 
     fn accepts(_: &Tenstorrent, args: &RmsNormArgs<'_>) -> Result<(), Decline> {
-        let size = args.weight.shape().cols();
-        Decline::unless(size == args.x.cols() || size.is_multiple_of(TILE), "a group's size is not a multiple of 32")?;
-        fits_a_core(size)
+        fits_a_core(args.weight.shape().cols())
     }
 
     fn run(call: &Call<'_>, args: &RmsNormArgs<'_>) -> Result<Matrix> {
-        Ok(programs::norm(call.tensor(args.x)?, None, &call.weight(args.weight)?.row()?, args.epsilon)?.1)
+        let (x, weight) = (call.tensor(args.x)?, call.weight(args.weight)?.row()?);
+        let size = weight.shape().cols();
+        if size == args.x.cols() || size.is_multiple_of(TILE) {
+            Ok(programs::norm(x, None, &weight, args.epsilon)?.1)
+        } else {
+            norm_within_tiles(call, x, &weight, args.epsilon)
+        }
     }
 }
 
