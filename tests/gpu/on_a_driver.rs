@@ -43,7 +43,9 @@ fn weights_caches_and_activations_split_over_bindings_of_a_few_kib() {
         assert!(gate["stats"]["replayed_steps"].as_u64() > Some(0));
         gate["stats"]["device_counters"]["dispatches"].as_u64().unwrap()
     };
-    assert!(dispatches("--device-opt binding=8192") > 2 * dispatches(""));
+    let whole = dispatches("");
+    assert!(dispatches("--device-opt binding=8192") > 2 * whole);
+    assert!(dispatches("--device-opt work=1") > whole, "long work is cut too");
     assert_refused(
         &mut opsel("run fixtures/tiny-mistral --prompt-ids 1 --device gpu --device-opt binding=1024"),
         1,

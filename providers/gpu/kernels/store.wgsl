@@ -9,8 +9,13 @@ fn put(slot: u32, index: u32, pair: vec2f) {
     cache[cache_at(slot) + index] = bitcast<u32>(pair.x);
     cache[cache_at(slot) + index + 1u] = bitcast<u32>(pair.y);
     {% else %}
-    // What lies outside the range of f16 has no defined packing.
-    cache[cache_at(slot) + index / 2u] = pack2x16float(select(pair, sign(pair) * 65504.0, abs(pair) > vec2f(65504.0)));
+    // Packing cuts toward zero on AMD's GPUs and in HLSL, and is undefined past 65,504. So this first rounds to the
+    // nearest f16 in range, and leaves a NaN as it is.
+    let bits = bitcast<vec2u>(pair);
+    let size = bits & vec2u(0x7fffffffu);
+    let nearest = min((size + 0xfffu + (size >> vec2u(13u)) % 2u) & vec2u(~0x1fffu), vec2u(0x477fe000u));
+    let rounded = select(bits - size + nearest, bits, size > vec2u(0x7f800000u));
+    cache[cache_at(slot) + index / 2u] = pack2x16float(bitcast<vec2f>(rounded));
     {% endif %}
 }
 

@@ -9,6 +9,10 @@ const BINDINGS: u32 = 10;
 const IMMEDIATE_BYTES: u32 = 128;
 pub const SHARED_BYTES: usize = 32 << 10;
 
+/// Buffers up to this size share blocks of the driver's memory, and larger ones take just what they need. In wgpu's own
+/// blocks of 256 MiB, a matrix of 130 MiB would take a whole one.
+pub const BLOCK_BYTES: u64 = 8 << 20;
+
 const NO_DRIVER: &str = "no GPU driver was found; install your GPU's Vulkan driver and the Vulkan loader (on Debian and \
     Ubuntu `libvulkan1`, with `mesa-vulkan-drivers` for AMD and Intel GPUs and for a software driver); see docs/gpu.md";
 
@@ -124,6 +128,7 @@ pub fn open(adapter: &Adapter, with_subgroups: bool) -> Result<Opened> {
     let descriptor = wgpu::DeviceDescriptor {
         required_features,
         required_limits: limits.clone(),
+        memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: BLOCK_BYTES..BLOCK_BYTES },
         // SAFETY: the one experimental feature is cooperative matrices. Their kernel uses only a listed shape, from
         // whole subgroups, on tiles that lie inside its shared memory.
         experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
@@ -133,7 +138,8 @@ pub fn open(adapter: &Adapter, with_subgroups: bool) -> Result<Opened> {
     let (device, queue) = opened.map_err(|error| Error::unavailable(format!("{}: {error}", name(&info))))?;
     let abilities = Abilities {
         binding_bytes: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) as usize,
-        memory_bytes: own_memory(adapter).filter(|_| info.device_type == DeviceType::DiscreteGpu),
+        // The rest is for activations and the desktop.
+        memory_bytes: own_memory(adapter).map(|bytes| bytes / 10 * 9),
         subgroups,
         largest_subgroup: info.subgroup_max_size as usize,
         cooperative_side,
@@ -143,20 +149,30 @@ pub fn open(adapter: &Adapter, with_subgroups: bool) -> Result<Opened> {
     Ok(Opened { device, queue, info, abilities })
 }
 
-/// The largest heap in the GPU's own memory. wgpu does not tell, but Vulkan does.
+/// The largest heap in a discrete GPU's own memory. wgpu does not tell, but Vulkan does.
 #[cfg(any(windows, target_os = "linux"))]
 fn own_memory(adapter: &Adapter) -> Option<u64> {
     const DEVICE_LOCAL: u32 = 1;
+    let is_discrete = adapter.get_info().device_type == DeviceType::DiscreteGpu;
     // SAFETY: the handles are those of a live adapter, and are only read.
     let memory = unsafe {
         let adapter = adapter.as_hal::<wgpu::hal::api::Vulkan>()?;
         adapter.shared_instance().raw_instance().get_physical_device_memory_properties(adapter.raw_physical_device())
     };
     let heaps = memory.memory_heaps_as_slice().iter();
-    heaps.filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0).map(|heap| heap.size).max()
+    heaps.filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0).map(|heap| heap.size).max().filter(|_| is_discrete)
 }
 
-#[cfg(not(any(windows, target_os = "linux")))]
+/// The part of a Mac's memory past which Metal drops work.
+#[cfg(target_vendor = "apple")]
+fn own_memory(adapter: &Adapter) -> Option<u64> {
+    use objc2_metal::MTLDevice;
+    // SAFETY: the handle is that of a live adapter, and is only read.
+    let adapter = unsafe { adapter.as_hal::<wgpu::hal::api::Metal>() }?;
+    Some(adapter.raw_device().recommendedMaxWorkingSetSize())
+}
+
+#[cfg(not(any(windows, target_os = "linux", target_vendor = "apple")))]
 fn own_memory(_: &Adapter) -> Option<u64> {
     None
 }

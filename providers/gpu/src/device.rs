@@ -1,6 +1,5 @@
 //! The device `gpu`.
 
-use std::cell::Cell;
 use std::rc::Rc;
 
 use opsel_ops::kit::{self, Pool, Refill, Reserved, Shared, SharedWeights};
@@ -16,11 +15,14 @@ use crate::cache::{Cache, State};
 use crate::kernels::Kernels;
 use crate::matrix::{Element, Matrix, Memory};
 use crate::stream::{Graph, Stream};
-use crate::weight::{self, Packed};
+use crate::weight::Packed;
 use crate::{format, validation};
 
 /// The least that the option `binding` may be.
 const SMALLEST_BINDING: usize = 1024;
+
+/// The default of the option `work`: half a second for a GPU that makes 70 GFLOP/s, and a millisecond for the fastest.
+const MOST_WORK: usize = 1 << 34;
 
 /// A GPU, or a software driver that stands in for one. Activations are `f32`, and keys and values `f16`.
 pub struct Gpu {
@@ -30,8 +32,6 @@ pub struct Gpu {
     info: DeviceInfo,
     /// The matrices, and the vectors.
     weights: [SharedWeights<Packed>; 2],
-    /// What all weights took when they were prepared.
-    weight_bytes: Cell<u64>,
 }
 
 struct Recorded {
@@ -58,7 +58,7 @@ impl Gpu {
 
 impl Device for Gpu {
     const NAME: &'static str = "gpu";
-    const OPTIONS: &'static [&'static str] = &["adapter", "binding", "kernels", "subgroups", "validate"];
+    const OPTIONS: &'static [&'static str] = &["adapter", "binding", "kernels", "subgroups", "validate", "work"];
     type Tensor = Matrix;
     type Weight = Rc<Shared<Packed>>;
     type KvCache = Cache;
@@ -75,6 +75,7 @@ impl Device for Gpu {
         if binding < SMALLEST_BINDING {
             return Err(Error::input(format!("device option binding={binding}: expected {SMALLEST_BINDING} or more")));
         }
+        let most_work = options.get("work")?.unwrap_or(MOST_WORK);
         if validates {
             validation::listen()?;
         }
@@ -86,10 +87,11 @@ impl Device for Gpu {
             return Err(Error::unavailable(complaint));
         }
         let binding_bytes = abilities.binding_bytes.min(binding) / 32 * 32;
-        let memory = Memory { stream: Rc::new(Stream::new(device, queue)), pool: Pool::default(), binding_bytes };
-        let (kernels, (weights, weight_bytes)) =
-            (Kernels::new(abilities.subgroups, folder, validates), Default::default());
-        Ok(Self { memory, kernels, abilities, info, weights, weight_bytes })
+        let with_receipts = validates || adapter.get_info().backend == wgpu::Backend::Metal;
+        let stream = Rc::new(Stream::new(device, queue, most_work, with_receipts));
+        let memory = Memory { stream, pool: Pool::default(), binding_bytes };
+        let kernels = Kernels::new(abilities.subgroups, folder, validates);
+        Ok(Self { memory, kernels, abilities, info, weights: Default::default() })
     }
 
     fn info(&self) -> DeviceInfo {
@@ -136,12 +138,7 @@ impl Device for Gpu {
 
     fn prepare_weight(&self, host: &HostWeight, role: WeightRole) -> Result<Self::Weight> {
         let is_vector = role == WeightRole::Vector;
-        self.weights[usize::from(is_vector)].get_or_prepare(host, || {
-            let upload = if is_vector { weight::upload_vector } else { weight::upload_matrix };
-            let matrix = upload(&self.memory, host)?;
-            self.weight_bytes.update(|bytes| bytes + (matrix.rows * matrix.row_bytes) as u64);
-            Ok(Packed::new(matrix))
-        })
+        self.weights[usize::from(is_vector)].get_or_prepare(host, || Packed::new(&self.memory, host, is_vector))
     }
 
     fn new_kv(&self, layout: &KvLayout) -> Result<Cache> {
@@ -184,15 +181,19 @@ impl Device for Gpu {
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
         let counts = &self.stream().counts;
-        vec![
+        let mut counters = vec![
             ("bind_groups", counts.bind_groups.get()),
             ("buffers", counts.buffers.get()),
             ("dispatches", counts.dispatches.get()),
             ("issuing_microseconds", counts.issuing.get().as_micros() as u64),
             ("kernels", self.kernels.count() as u64),
             ("submissions", counts.submissions.get()),
-            ("weight_bytes", self.weight_bytes.get()),
-        ]
+            ("waiting_microseconds", counts.waiting.get().as_micros() as u64),
+        ];
+        // Metal allocates each buffer by itself, and wgpu keeps no account of that.
+        let report = self.stream().device.generate_allocator_report();
+        counters.extend(report.map(|it| ("reserved_bytes", it.total_reserved_bytes)));
+        counters
     }
 
     fn close(&self) -> Result<()> {

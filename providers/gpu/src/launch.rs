@@ -1,7 +1,7 @@
 //! Launches a kernel over matrices of any size.
 //!
 //! A launch is one dispatch for each way of binding one piece of every operand that some of its work needs. Almost
-//! always each operand is one piece, and so the launch one dispatch.
+//! always each operand is one piece, and so the launch one dispatch, unless that would keep the GPU busy too long.
 
 use std::ops::Range;
 
@@ -15,6 +15,9 @@ use crate::stream::Dispatch;
 /// The lanes of a kernel that has one for each element.
 pub const CELL_LANES: usize = 128;
 
+/// A launch that is too much work for one dispatch is cut into runs of at least this many rows.
+const FEWEST_ROWS: usize = 16;
+
 /// The part of a launch that one dispatch covers.
 pub struct Span {
     pub rows: Range<usize>,
@@ -27,6 +30,7 @@ pub struct Launch<'a> {
     variant: Variant,
     matrices: Vec<&'a Matrix>,
     numbers: Vec<u32>,
+    work_in_row: usize,
 }
 
 impl Gpu {
@@ -34,7 +38,7 @@ impl Gpu {
     pub(crate) fn kernel(&self, kernel: &'static str, lanes: usize) -> Launch<'_> {
         let (defines, operands, numbers) = Default::default();
         let variant = Variant { kernel, lanes, defines, operands, numbers };
-        Launch { gpu: self, variant, matrices: Vec::new(), numbers: Vec::new() }
+        Launch { gpu: self, variant, matrices: Vec::new(), numbers: Vec::new(), work_in_row: 0 }
     }
 }
 
@@ -113,6 +117,11 @@ impl<'a> Launch<'a> {
         self
     }
 
+    /// The multiply-adds that a row takes at most, for a kernel that may run long.
+    pub fn costing(self, work_in_row: usize) -> Self {
+        Self { work_in_row, ..self }
+    }
+
     /// Applies `add` if there is a value.
     pub fn with<T>(self, value: Option<T>, add: impl FnOnce(Self, T) -> Self) -> Self {
         match value {
@@ -131,8 +140,9 @@ impl<'a> Launch<'a> {
     pub fn over(self, groups: impl Fn(&Span) -> usize) -> Result<()> {
         let pipeline = self.gpu.kernels.pipeline(&self.gpu.memory.stream, &self.variant)?;
         let sweeps: usize = self.along(Axis::Any).map(|matrix| matrix.pieces.len()).product();
-        for rows in self.spans(Axis::Rows) {
-            for outputs in self.spans(Axis::Outputs) {
+        let affordable = (self.gpu.memory.stream.most_work / self.work_in_row.max(1)).max(FEWEST_ROWS);
+        for rows in self.spans(Axis::Rows, 1 << affordable.ilog2().min(31)) {
+            for outputs in self.spans(Axis::Outputs, usize::MAX) {
                 let span = Span { rows: rows.clone(), outputs };
                 (0..sweeps).try_for_each(|sweep| self.dispatch(&pipeline, &span, sweep, groups(&span)))?;
             }
@@ -144,10 +154,10 @@ impl<'a> Launch<'a> {
         self.matrices.iter().zip(&self.variant.operands).filter(move |(_, it)| it.axis == axis).map(|(it, _)| *it)
     }
 
-    /// Runs of an axis that lie in one piece of each of its operands.
-    fn spans(&self, axis: Axis) -> impl Iterator<Item = Range<usize>> + use<> {
+    /// Runs of an axis that lie in one piece of each of its operands. A power of two as `longest` keeps them so.
+    fn spans(&self, axis: Axis, longest: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         let len = self.along(axis).map(|matrix| matrix.rows).max().unwrap_or(1);
-        let step = self.along(axis).map(|matrix| matrix.piece_rows).min().unwrap_or(1);
+        let step = self.along(axis).map(|matrix| matrix.piece_rows).min().unwrap_or(1).min(longest);
         (0..len).step_by(step).map(move |first| first..len.min(first + step))
     }
 
@@ -172,11 +182,12 @@ impl<'a> Launch<'a> {
         let stream = &self.gpu.memory.stream;
         stream.counts.bind_groups.update(|count| count + 1);
         let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
-        stream.dispatch(Dispatch {
+        let dispatch = Dispatch {
             pipeline: pipeline.pipeline.clone(),
             bind_group: stream.guarded(|| stream.device.create_bind_group(&descriptor))?,
             immediates: numbers.into_iter().map(|number| number as u32).chain(self.numbers.iter().copied()).collect(),
             grid: [groups.min(GRID_WIDTH) as u32, groups.div_ceil(GRID_WIDTH) as u32],
-        })
+        };
+        stream.dispatch(dispatch, span.rows.len().saturating_mul(self.work_in_row))
     }
 }

@@ -14,6 +14,7 @@ mod kernels;
 mod launch;
 mod matrix;
 mod providers;
+mod receipts;
 mod stream;
 mod validation;
 mod weight;

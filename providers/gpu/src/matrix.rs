@@ -128,15 +128,4 @@ impl Matrix {
         }
         Ok(bytes)
     }
-
-    /// Copies all of `source`, whose rows are as long, to the rows from `first` on.
-    pub fn copy_from(&self, stream: &Stream, source: &Self, first: usize) -> Result<()> {
-        for (from, _, held) in source.runs(0..source.rows, usize::MAX) {
-            for (to, offset, run) in self.runs(first + held.start..first + held.end, usize::MAX) {
-                let start = (run.start - first - held.start) * self.row_bytes;
-                stream.copy((from, start), (to, offset), run.len() * self.row_bytes)?;
-            }
-        }
-        Ok(())
-    }
 }

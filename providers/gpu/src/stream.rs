@@ -11,10 +11,10 @@ use parking_lot::Mutex;
 use wgpu::util::StagingBelt;
 use wgpu::{Buffer, BufferUsages, CommandBuffer, CommandEncoder};
 
+use crate::receipts::Receipts;
 use crate::validation;
 
-/// An eager pass is submitted in parts of this many dispatches, so that the GPU starts early and no submission runs long
-/// enough for the system's watchdog.
+/// An eager pass is submitted in parts of this many dispatches, so that the GPU starts early.
 const DISPATCHES_IN_SUBMISSION: usize = 64;
 /// Writes up to this size share staging buffers that are used again.
 const SMALL_WRITE: usize = 1 << 20;
@@ -46,11 +46,16 @@ pub struct Counts {
     pub bind_groups: Cell<u64>,
     /// The host's time in encoding and submitting.
     pub issuing: Cell<Duration>,
+    /// Its time in waiting for the GPU.
+    pub waiting: Cell<Duration>,
 }
 
 pub struct Stream {
     pub device: wgpu::Device,
     pub counts: Counts,
+    /// The multiply-adds after which an eager pass is submitted. A system resets a GPU that is busy for two seconds.
+    pub most_work: usize,
+    receipts: Option<Receipts>,
     queue: wgpu::Queue,
     open: RefCell<Open>,
     capture: RefCell<Option<Vec<Dispatch>>>,
@@ -66,6 +71,7 @@ struct Open {
     finished: Vec<CommandBuffer>,
     encoder: Option<CommandEncoder>,
     dispatches: Vec<Dispatch>,
+    work: usize,
     belt: StagingBelt,
     staged_bytes: usize,
     last_replayed: Weak<Graph>,
@@ -74,7 +80,7 @@ struct Open {
 }
 
 impl Stream {
-    pub fn new(device: wgpu::Device, queue: wgpu::Queue) -> Self {
+    pub fn new(device: wgpu::Device, queue: wgpu::Queue, most_work: usize, with_receipts: bool) -> Self {
         let (error, lost) = (Arc::new(Mutex::new(None)), Arc::new(OnceLock::new()));
         let (first_error, why_lost) = (error.clone(), lost.clone());
         device.on_uncaptured_error(Arc::new(move |error| {
@@ -84,11 +90,12 @@ impl Stream {
             });
         }));
         device.set_device_lost_callback(move |reason, message| drop(why_lost.set(format!("{reason:?} {message}"))));
-        let (finished, encoder, dispatches, staged_bytes, last_replayed, clock) = Default::default();
+        let (finished, encoder, dispatches, work, staged_bytes, last_replayed, clock) = Default::default();
         let belt = StagingBelt::new(device.clone(), SMALL_WRITE as u64);
-        let open = RefCell::new(Open { finished, encoder, dispatches, belt, staged_bytes, last_replayed, clock });
+        let open = RefCell::new(Open { finished, encoder, dispatches, work, belt, staged_bytes, last_replayed, clock });
         let (counts, capture, readback) = Default::default();
-        Self { device, counts, queue, open, capture, readback, error, lost }
+        let receipts = with_receipts.then(|| Receipts::new(&device));
+        Self { device, counts, most_work, receipts, queue, open, capture, readback, error, lost }
     }
 
     /// Runs calls of wgpu, which tells of an error through a callback, and in a few calls by a panic.
@@ -108,7 +115,8 @@ impl Stream {
     fn check_not_lost(&self) -> Result<()> {
         self.lost.get().map_or(Ok(()), |why| {
             Err(Error::device(format!(
-                "the GPU was lost ({}): its driver reset it or it was removed, so the model must be loaded again",
+                "the GPU was lost ({}): its driver reset it or it was removed, so the model must be loaded again. If a \
+                 long prompt does this, try a smaller `--device-opt work`",
                 why.trim()
             )))
         })
@@ -127,7 +135,8 @@ impl Stream {
         self.guarded(|| self.device.create_buffer(&descriptor))
     }
 
-    pub fn dispatch(&self, dispatch: Dispatch) -> Result<()> {
+    /// Issues a dispatch of about `work` multiply-adds.
+    pub fn dispatch(&self, dispatch: Dispatch, work: usize) -> Result<()> {
         if let Some(captured) = &mut *self.capture.borrow_mut() {
             captured.push(dispatch);
             return Ok(());
@@ -135,7 +144,9 @@ impl Stream {
         self.counts.dispatches.update(|count| count + 1);
         let mut open = self.open.borrow_mut();
         open.dispatches.push(dispatch);
-        let is_full = open.dispatches.len() >= DISPATCHES_IN_SUBMISSION && open.clock.is_none();
+        open.work = open.work.saturating_add(work);
+        let is_long = open.dispatches.len() >= DISPATCHES_IN_SUBMISSION && open.clock.is_none();
+        let is_full = is_long || open.work >= self.most_work;
         drop(open);
         if is_full { self.submit() } else { Ok(()) }
     }
@@ -156,12 +167,13 @@ impl Stream {
             self.finish_encoder(open);
             open.finished.push(graph.next.take().unwrap_or_else(|| self.encoded(graph)));
             open.last_replayed = Rc::downgrade(graph);
+            self.receipts.iter().for_each(Receipts::expect_one);
         })
     }
 
     fn encoded(&self, graph: &Graph) -> CommandBuffer {
         let mut encoder = self.device.create_command_encoder(&Default::default());
-        encode(&mut encoder, &graph.dispatches, None);
+        encode(&mut encoder, graph.dispatches.iter().chain(self.receipts.as_ref().map(|it| &it.dispatch)), None);
         encoder.finish()
     }
 
@@ -174,7 +186,12 @@ impl Stream {
                 end_of_pass_write_index: Some(1),
                 query_set,
             });
-            encode(encoder, &std::mem::take(&mut open.dispatches), timestamps);
+            let receipts = self.receipts.as_ref().filter(|_| timestamps.is_none()).inspect(|it| it.expect_one());
+            encode(
+                encoder,
+                std::mem::take(&mut open.dispatches).iter().chain(receipts.map(|it| &it.dispatch)),
+                timestamps,
+            );
         }
         (encoder, &mut open.belt)
     }
@@ -211,7 +228,7 @@ impl Stream {
         if staged > MOST_STAGED { self.wait() } else { Ok(()) }
     }
 
-    pub fn copy(&self, from: (&Buffer, usize), to: (&Buffer, usize), bytes: usize) -> Result<()> {
+    fn copy(&self, from: (&Buffer, usize), to: (&Buffer, usize), bytes: usize) -> Result<()> {
         let [source, target, bytes] = [from.1, to.1, bytes].map(|bytes| bytes as u64);
         self.issuing(|open| self.encoder(open).0.copy_buffer_to_buffer(from.0, source, to.0, target, bytes))
     }
@@ -219,11 +236,14 @@ impl Stream {
     /// Appends a part of `buffer` to `out`, once all that has been issued is done.
     pub fn read(&self, buffer: &Buffer, range: std::ops::Range<usize>, out: &mut Vec<u8>) -> Result<()> {
         for start in range.clone().step_by(MOST_STAGED) {
-            let bytes = MOST_STAGED.min(range.end - start);
+            let wanted = MOST_STAGED.min(range.end - start);
+            let bytes = wanted + self.receipts.as_ref().map_or(0, |_| Receipts::BYTES);
             let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
             let kept = self.readback.take().filter(|readback| readback.size() >= bytes as u64);
-            let readback = kept.map_or_else(|| self.new_buffer(bytes.next_power_of_two().max(4096), usage), Ok)?;
-            self.copy((buffer, start), (&readback, 0), bytes)?;
+            let readback = kept
+                .map_or_else(|| self.new_buffer(wanted.next_power_of_two().max(4096) + Receipts::BYTES, usage), Ok)?;
+            self.copy((buffer, start), (&readback, 0), wanted)?;
+            self.receipts.iter().try_for_each(|it| self.copy((&it.count, 0), (&readback, wanted), Receipts::BYTES))?;
             self.submit()?;
             self.guarded(|| readback.map_async(wgpu::MapMode::Read, ..bytes as u64, drop))?;
             self.wait()?;
@@ -231,6 +251,7 @@ impl Stream {
             copied.map_err(|error| Error::device(format!("a result could not be read from the GPU: {error}")))?;
             readback.unmap();
             self.readback.replace(Some(readback));
+            self.receipts.iter().try_for_each(|receipts| receipts.check(out))?;
         }
         Ok(())
     }
@@ -242,6 +263,7 @@ impl Stream {
                 return;
             }
             self.counts.submissions.update(|count| count + 1);
+            open.work = 0;
             open.belt.finish();
             self.queue.submit(open.finished.drain(..));
             open.belt.recall();
@@ -254,7 +276,9 @@ impl Stream {
     pub fn wait(&self) -> Result<()> {
         self.submit()?;
         self.open.borrow_mut().staged_bytes = 0;
+        let start = Instant::now();
         let polled = self.guarded(|| self.device.poll(wgpu::PollType::wait_indefinitely()))?;
+        self.counts.waiting.update(|time| time + start.elapsed());
         polled.map(drop).map_err(|error| Error::device(format!("the GPU did not finish its work: {error}")))
     }
 
@@ -279,16 +303,47 @@ impl Stream {
     }
 }
 
-fn encode(
+fn encode<'a>(
     encoder: &mut CommandEncoder,
-    dispatches: &[Dispatch],
+    dispatches: impl Iterator<Item = &'a Dispatch>,
     timestamp_writes: Option<wgpu::ComputePassTimestampWrites<'_>>,
 ) {
     let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
     for Dispatch { pipeline, bind_group, immediates, grid: [width, height] } in dispatches {
         pass.set_pipeline(pipeline);
         pass.set_bind_group(0, bind_group, &[]);
-        pass.set_immediates(0, bytemuck::cast_slice(immediates));
+        if !immediates.is_empty() {
+            pass.set_immediates(0, bytemuck::cast_slice(immediates));
+        }
         pass.dispatch_workgroups(*width, *height, 1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use opsel_ops::{Device, DeviceOptions, HostTensor, Shape};
+
+    use super::*;
+    use crate::Gpu;
+    use crate::matrix::Element;
+
+    #[test]
+    fn work_that_the_gpu_drops_in_silence_is_an_error() {
+        let mut gpu = Gpu::open(&DeviceOptions::default()).unwrap();
+        let stream = Rc::get_mut(&mut gpu.memory.stream).unwrap();
+        stream.receipts = Some(Receipts::new(&stream.device));
+        let logits = gpu.upload(&HostTensor::from_f32(Shape::new(1, 2), vec![1.0, 2.0]).unwrap()).unwrap();
+        let (stream, out) = (&gpu.memory.stream, gpu.floats(Shape::new(1, 1)).unwrap());
+        let argmax = || {
+            let launch = gpu.kernel("argmax", 256).input("logits", &logits).seen_as(Element::FloatQuad);
+            launch.output("out", &out).seen_as(Element::Word).count("cols", 2).over(|_| 1).unwrap();
+        };
+        argmax();
+        assert_eq!(out.read(stream, 0..1).unwrap()[..4], 1u32.to_le_bytes());
+
+        argmax();
+        stream.finish_encoder(&mut stream.open.borrow_mut());
+        stream.open.borrow_mut().finished.clear();
+        assert!(out.read(stream, 0..1).unwrap_err().to_string().contains("dropped some of its work"));
     }
 }

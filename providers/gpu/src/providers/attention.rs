@@ -111,6 +111,7 @@ impl Attention<'_> {
             .count("is_partial", is_partial.into())
             .count("window", self.window.unwrap_or(usize::MAX))
             .float("scale", self.scale)
+            .costing(keys * self.heads() * 2 * layout.head_dim.max(self.out_dim))
             .over(|span| groups(span.rows.len()) * splits)?;
 
         if let Some(partials) = &partials {

@@ -50,6 +50,7 @@ fn routed(
         .count("outputs", outputs)
         .count("chosen", chosen)
         .count("part_stride", part_stride)
+        .costing(chosen * outputs * inputs)
         .over(|span| match is_tiled {
             true => (span.rows.len() * chosen).div_ceil(WINDOW) * outputs.div_ceil(TILE) * weights.len(),
             false => span.rows.len() * chosen * outputs.div_ceil(4),

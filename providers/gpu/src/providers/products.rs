@@ -35,7 +35,7 @@ fn few_rows(call: &Call<'_>, x: &Tensor, weights: &[&Weight], is_gated: bool) ->
     let launch = launch.constant("tokens", tokens).constant("weights", weights.len()).flag("gated", is_gated);
     let launch = matrices.iter().zip(OPERANDS).fold(launch, |launch, (matrix, [name, _])| launch.weight(name, matrix));
     let launch = outs.iter().zip(OPERANDS).fold(launch, |launch, (out, [_, name])| launch.output(name, out));
-    launch.over(|Span { rows, outputs }| {
+    launch.costing(weights.iter().map(|it| it.shape().elements()).sum()).over(|Span { rows, outputs }| {
         let tiles = matrices[..outs.len()].iter().map(|it| (outputs.start..outputs.end.min(it.rows)).len().div_ceil(4));
         rows.len().div_ceil(tokens) * tiles.sum::<usize>()
     })?;
@@ -55,6 +55,7 @@ provide!(Matmul, |call, args| {
         .weight("w0", &matrix)
         .output("out0", &out)
         .count("outputs", matrix.rows)
+        .costing(args.weight.shape().elements())
         .over(|span| tiles(span, TILE))?;
     Ok(out)
 });
@@ -110,6 +111,7 @@ impl Provider<Matmul> for Cooperative {
             .weight("w0", &matrix)
             .weight("w_scales", w_scales)
             .output("out0", &out)
+            .costing(args.weight.shape().elements())
             .over(|span| tiles(span, 4 * side))?;
         Ok(out)
     }
