@@ -37,11 +37,23 @@ fn constant(checkpoint: &Checkpoint, suffix: &str, kind: &str, mistake: &str) ->
 pub(crate) fn unreached(checkpoint: &Checkpoint, prompt_lengths: impl Iterator<Item = usize>) -> Vec<String> {
     let beyond = prompt_lengths.max().unwrap_or(0)..prompts::room(checkpoint);
     let windows = checkpoint.spec().kv_layers.iter().filter_map(|layer| Some((layer.window?, "window of")));
+    let windows = windows.chain(configured_window(checkpoint).map(|window| (window, "window of")));
     let keys = ["rope_parameters", "rope_scaling", "text_config", TRAINED];
     let config = Value::from_iter(keys.map(|key| (key, checkpoint.config().get::<Value>(key).ok().flatten())));
     let changes =
         BTreeSet::from_iter(windows.chain(rope_changes(&config)).filter(|(length, _)| beyond.contains(length)));
     changes.into_iter().map(|(length, what)| format!("its {what} {length} tokens")).collect()
+}
+
+/// A window that the config gives some layer, whether or not the model's code reads it.
+fn configured_window(checkpoint: &Checkpoint) -> Option<usize> {
+    let get = |key: &str| checkpoint.config().get::<Value>(key).ok().flatten();
+    let has_sliding_layer = match get("layer_types") {
+        Some(types) => types.as_array()?.contains(&"sliding_attention".into()),
+        // Qwen's window depends on more fields, and is off in its published models.
+        None => get("use_sliding_window").is_none(),
+    };
+    get("sliding_window")?.as_u64().filter(|_| has_sliding_layer).map(|window| window as usize)
 }
 
 /// They are read from the config, so that a model which ignores one is not taken to have none.

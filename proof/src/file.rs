@@ -64,6 +64,12 @@ pub(crate) fn unnamed_draft(path: &Path) -> Result<File> {
     file.map_err(|error| unwritable(path, error.kind()))
 }
 
+/// Refuses, before a long run, a path that its result could not be written to.
+#[doc(hidden)]
+pub fn require_writable(path: &Path) -> Result<()> {
+    unnamed_draft(path).map(drop)
+}
+
 /// Makes an [`unnamed_draft`] the content of `path`.
 pub(crate) fn publish(path: &Path, mut draft: &File) -> Result<()> {
     draft.rewind().map_err(|error| unwritable(path, error))?;

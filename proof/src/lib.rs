@@ -28,7 +28,7 @@ pub use conform::{
     Attempt, CaseResult, CaseStatus, ConformOptions, ConformReport, Extent, InProcess, Runner, assert_conforms, conform,
 };
 pub use diff::{CheckedCall, DiffReport, FreeRun, LayerError, diff, long_prompt, short_prompts};
-pub use file::between_writes;
+pub use file::{between_writes, require_writable};
 pub use gate::{
     Agreement, BatchedPhase, Bootstrap, Diagnosis, GateReport, Goldens, PairResult, PromptResult, ServedPhase, Traffic,
     bootstrap, gate,

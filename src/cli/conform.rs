@@ -38,6 +38,7 @@ pub(super) struct ConformArgs {
 }
 
 pub(super) fn run(args: &ConformArgs, flags: &DeviceFlags, out: &mut Output) -> Result<Exit, Failure> {
+    args.export.as_deref().map(check_export).transpose()?;
     let mut command = flags.command("conform");
     command.extend(args.timeout.seconds.map(|seconds| format!(" --timeout {seconds}")));
     let options = ConformOptions::default().large(args.large).command(command).runner(flags.runner());
@@ -52,6 +53,12 @@ pub(super) fn run(args: &ConformArgs, flags: &DeviceFlags, out: &mut Output) -> 
         tell_of_export(report.exported.as_deref(), flags);
     }
     Ok(report.verdict.into())
+}
+
+/// The folder is made only if a call goes wrong.
+pub(super) fn check_export(folder: &Path) -> opsel_ops::Result<()> {
+    let missing = folder.ancestors().take_while(|path| !path.as_os_str().is_empty() && !path.exists()).last();
+    opsel_proof::require_writable(&missing.map_or_else(|| folder.join("call.json"), Path::to_owned))
 }
 
 pub(super) fn tell_of_export(folder: Option<&Path>, flags: &DeviceFlags) {

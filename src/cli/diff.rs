@@ -45,6 +45,7 @@ pub(super) fn run(args: &DiffArgs, flags: &DeviceFlags, out: &mut Output) -> Res
     if let Some(goldens) = &args.goldens {
         return super::module_diff::run(args.model.as_deref(), goldens, flags, out);
     }
+    args.export.as_deref().map(super::conform::check_export).transpose()?;
     let checkpoint = embedded::or_open(args.model.as_deref())?;
     let (requests, chunk) = args.work(&checkpoint)?;
     let options = flags.engine_options().prefill_chunk(args.prefill_chunk.map_or(chunk, NonZeroUsize::get));

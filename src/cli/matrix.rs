@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use opsel_proof::{Matrix, MatrixReport, shell_option};
+use opsel_proof::{Matrix, MatrixReport, require_writable, shell_option};
 use serde_json::json;
 
 use super::device_flags::Rope;
@@ -39,7 +39,7 @@ pub(super) fn run(args: &MatrixArgs, flags: &DeviceFlags, out: &mut Output) -> R
         return Err(Failure::input("`matrix` takes no --rope: each model in matrix/lanes.json has its own"));
     }
     if args.init {
-        Matrix::init(&args.root, device, &flags.options_for(device), embedded::FIXTURES[0].name)?;
+        Matrix::init(&args.root, device, &flags.options_for(device), embedded::FIXTURES[0].name, flags.runner())?;
         let root = if args.root == Path::new(".") {
             String::new()
         } else {
@@ -48,6 +48,7 @@ pub(super) fn run(args: &MatrixArgs, flags: &DeviceFlags, out: &mut Output) -> R
         let text = || format!("wrote matrix/lanes.json\nnext: {}{root}\n", flags.command("matrix"));
         return out.result(&json!({ "initialised": true }), text).map(|()| Exit::Done);
     }
+    args.html.as_deref().map(require_writable).transpose()?;
     let matrix = args.open()?.runner(flags.runner());
     let report = args.run_lanes(&matrix, flags)?;
     let mut wrote = String::new();

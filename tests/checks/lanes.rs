@@ -29,6 +29,11 @@ fn check(repository: &Repository, bugs: &[usize]) -> MatrixReport {
     repository.open().check(|device| Some(ContextOptions::new(device))).unwrap()
 }
 
+fn list_as_declined(repository: &Repository, model: &str) {
+    let listed = json!([{ "model": model, "reason": "most ops fall back" }]);
+    repository.edit_plan(|plan| plan["lanes"][0]["known_failures"] = listed);
+}
+
 #[track_caller]
 fn gives(report: MatrixReport, verdict: Verdict, text: &str) {
     assert!(report.verdict == verdict && report.to_string().contains(text), "{report}");
@@ -79,6 +84,20 @@ fn a_stored_failure_that_is_not_listed_fails_the_check_where_the_lane_cannot_run
 }
 
 #[test]
+fn a_stored_decline_fails_the_check_for_a_model_and_is_named_for_an_op() {
+    let repository = Repository::with_lanes(&["npu"]);
+    record(&repository, &[]);
+    repository.edit(EVIDENCE, |evidence| {
+        assert_eq!(evidence["models"]["llama"]["status"], "declined");
+        evidence["ops"]["Add"]["declined"] = json!(1);
+        evidence["ops"]["Add"]["declined_at_real_shapes"] = json!(1);
+    });
+    repository.matrix("--render").exits(0);
+    let ran = repository.matrix("--check").exits(1).says("problem: lane `npu`: model llama is Declined");
+    ran.says("not checked: lane `npu`: the real shapes that are declined in Add");
+}
+
+#[test]
 fn a_misspelt_known_failure_is_refused_whether_or_not_the_lane_can_run() {
     let repository = without_models();
     record(&repository, &[]);
@@ -98,14 +117,16 @@ fn a_misspelt_known_failure_is_refused_whether_or_not_the_lane_can_run() {
 fn the_verdict_names_the_hardware_the_lanes_and_the_models_that_were_not_checked() {
     let repository = Repository::with_lanes(&["npu", "absent"]);
     record(&repository, &[]);
+    list_as_declined(&repository, "llama");
     repository.edit(EVIDENCE, |evidence| evidence["runs_on"] = json!("another chip"));
     repository.edit_plan(|plan| plan["lanes"][0]["record_only"] = json!(["llama"]));
-    let verdict = "PASS: 1 lanes ran here, 0 problems; not checked: lane `npu` on another chip, as it ran on a test chip \
-                   here; llama in lane `npu`; lane `absent`, which has no evidence";
+    let verdict = "PASS: 1 lanes ran here, 0 problems, 1 known failures; not checked: lane `npu` on another chip, as it ran \
+                   on a test chip here; llama in lane `npu`; lane `absent`, which has no evidence";
     // A model that ran again would find this bug.
     gives(check(&repository, &[IN_THE_MODEL]), Verdict::Pass, verdict);
 
     repository.edit(EVIDENCE, |evidence| evidence["models"]["llama"]["status"] = json!("failed"));
+    repository.edit_plan(|plan| plan["lanes"][0]["known_failures"] = json!([]));
     gives(check(&repository, &[]), Verdict::Fail, "model llama is Failed");
     repository.edit_plan(|plan| plan["lanes"][0]["record_only"] = json!(["lama"]));
     repository.matrix("--check").exits(2).says("`lama` under `record_only`");
@@ -201,6 +222,7 @@ fn a_renamed_model_passes_once_it_is_recorded_again() {
     repository.edit_plan(|plan| plan["models"][0]["name"] = json!("renamed"));
     record(&repository, &[]);
     assert!(!repository.read(EVIDENCE).contains("llama"));
+    list_as_declined(&repository, "renamed");
     gives(check(&repository, &[]), Verdict::Pass, "0 problems");
 }
 

@@ -95,6 +95,17 @@ fn damaged_evidence_of_any_lane_is_found_before_the_run() {
 }
 
 #[test]
+fn a_path_that_cannot_be_written_is_found_before_the_run() {
+    let repository = Repository::with_lanes(&["cpu"]);
+    let below_a_file = repository.path("cpu/lib.rs/x");
+    repository.matrix(&format!("--only llama --html {}", below_a_file.display())).exits(2).says("cannot write here");
+    assert!(!repository.path("matrix/evidence").exists());
+    for check in ["conform", "diff"] {
+        crate::opsel_at(&format!("{check} --export {{}}"), &below_a_file).exits(2).says("cannot write here");
+    }
+}
+
+#[test]
 fn a_binary_older_than_the_sources_records_nothing() {
     let repository = Repository::with_lanes(&["cpu"]);
     fs::write(repository.path("cpu/lib.rs"), "kernels, edited just now\n").unwrap();

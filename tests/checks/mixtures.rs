@@ -59,7 +59,10 @@ fn a_mistake_in_any_one_expert_is_located() {
     for expert in 0..4 {
         let folder = doubled(&format!("model.layers.1.block_sparse_moe.experts.{expert}.w2.weight"));
         let ran = opsel_at("diff {} --goldens {}", folder.path()).exits(1);
-        assert!(!ran.says("FAIL: layer 1, at the output of model.layers.1.mlp.experts").stdout.contains("excused"));
+        let place = "FAIL: layer 1, at the output of model.layers.1.mlp.experts";
+        ran.says(place).says("call   MixExperts at layers.1.mix");
+        // Only the reduced class excuses any row.
+        opsel_at("diff {} --goldens {} --device-opt activations=bf16", folder.path()).exits(1).says(place);
     }
 }
 

@@ -124,12 +124,14 @@ impl GateReport {
         let worst = failing.max_by(|a, b| a.logprob_error(self.precision).total_cmp(&b.logprob_error(self.precision)));
         let len = worst.map_or(1, |result| result.prompt_tokens);
         let work = match (diagnosis.reference_passes, is_batch) {
-            (Some(false), false) => return "; `diff --goldens` names the first wrong module".to_owned(),
+            (Some(false), false) => {
+                return "; `diff --goldens` on `--device reference` names the first wrong module".to_owned();
+            }
             (Some(false), true) => return "; the model mishandles batches or chunks, which no `diff` shows".to_owned(),
             (_, false) => format!("--prompt-len {len}"),
             (_, true) => format!("--prompt-len {} --prefill-chunk {CHUNK}", len.max(3 * CHUNK)),
         };
-        let what = if diagnosis.eager_passes == Some(true) { "repeats it" } else { "names the first wrong op" };
+        let what = if diagnosis.eager_passes == Some(true) { "repeats it" } else { "says where to look" };
         format!("; `diff {work} --max-tokens {STEPS}` {what}")
     }
 }

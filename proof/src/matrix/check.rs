@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use opsel_ops::{Context, ContextOptions, DeviceInfo, ErrorKind, Result, registry};
+use opsel_ops::{ContextOptions, DeviceInfo, ErrorKind, Result, registry};
 
 use super::evidence::Evidence;
 use super::findings::{Findings, differences};
@@ -72,6 +72,7 @@ impl Matrix {
         let is_stored =
             |part: &&str| if *part == CONFORM { !stored.ops.is_empty() } else { stored.models.contains_key(*part) };
         let (parts, missing): (Vec<_>, Vec<_>) = self.plan.parts_of(lane).into_iter().partition(is_stored);
+        self.require_goldens(&parts)?;
         let (mut fresh, mut compared) = (blank.clone(), stored.clone());
         compared.models.retain(|model, _| !lane.record_only.contains(model));
         for part in parts.into_iter().filter(|part| lane.record_only.iter().all(|model| model != part)) {
@@ -116,7 +117,7 @@ impl Matrix {
         }
         let options = lane.options.iter().fold(given, |options, (key, value)| options.device_option(key, value));
         let context =
-            match Context::open(&options).and_then(|context| require_own_providers(&context).map(|()| context)) {
+            match self.runner.open(&options).and_then(|context| require_own_providers(&context).map(|()| context)) {
                 Err(error) if error.kind() == ErrorKind::Unavailable => return Ok(Err(error.to_string())),
                 opened => opened?,
             };
@@ -127,14 +128,17 @@ impl Matrix {
             true => Ok((options, Evidence::new(lane, &context, self.sources_sha256(lane)?))),
             false => Err(format!("the device's platform here is: {platform}")),
         };
-        context.close().map(|()| opened)
+        self.runner.close(&context).map(|()| opened)
     }
 }
 
 impl MatrixReport {
     /// Stored evidence and a new run mostly find the same, which is said once.
-    fn add(&mut self, lane: &Lane, Findings { known, unexpected, .. }: Findings) {
-        for (said, found) in [(&mut self.known, known), (&mut self.problems, unexpected)] {
+    fn add(&mut self, lane: &Lane, Findings { known, unexpected, declined, .. }: Findings) {
+        let declined =
+            (!declined.is_empty()).then(|| format!("the real shapes that are declined in {}", declined.join(", ")));
+        let lists = [&mut self.known, &mut self.problems, &mut self.not_checked];
+        for (said, found) in lists.into_iter().zip([known, unexpected, Vec::from_iter(declined)]) {
             let lines = found.iter().map(|line| format!("lane `{}`: {line}", lane.name));
             let new: Vec<_> = lines.filter(|line| !said.contains(line)).collect();
             said.extend(new);

@@ -15,6 +15,7 @@ pub(super) struct Findings {
     pub(super) known: Vec<String>,
     /// Failures that are not listed, and listed ones that no longer fail.
     pub(super) unexpected: Vec<String>,
+    /// Ops that decline a real shape, which no list can name.
     pub(super) declined: Vec<String>,
 }
 
@@ -23,7 +24,7 @@ impl Findings {
         let mut found = Self::default();
         for (op, result) in &evidence.ops {
             found.passed += usize::from(result.status() == Status::Passed);
-            found.declined.extend((result.status() == Status::Declined).then(|| format!("op {op} is Declined")));
+            found.declined.extend((result.status() == Status::Declined).then(|| op.clone()));
             for Case { case, provider, .. } in result.failing() {
                 match lane.known_case(op, case, provider) {
                     Some(reason) => found.known.push(format!("op {op}, case {case} on {provider}: {reason}")),
@@ -46,7 +47,6 @@ impl Findings {
                 (Status::Passed, None) => found.passed += 1,
                 (Status::Passed, Some(_)) => found.unexpected.push(no_longer_fails(&format!("model {model}"))),
                 (_, Some(reason)) => found.known.push(format!("model {model}: {reason}")),
-                (Status::Declined, None) => found.declined.push(format!("model {model} is Declined")),
                 (status, None) => found.unexpected.push(format!("model {model} is {status:?}")),
             }
         }

@@ -3,27 +3,33 @@
 use std::fs;
 use std::path::Path;
 
-use opsel_ops::{Context, ContextOptions, ErrorKind, Result};
+use opsel_ops::{ContextOptions, ErrorKind, Result};
 use serde_json::json;
 
 use super::plan::{self, EMBEDDED, Plan};
 use super::{Matrix, digest};
 use crate::file::{error_in, parse_versioned, unwritable, write_whole};
-use crate::lane_name;
 use crate::verdict::require_own_providers;
+use crate::{Runner, lane_name};
 
 impl Matrix {
     /// Writes a `matrix/lanes.json` under `root` that has one lane, the one that `options` opens, and gates the
     /// checkpoint of this name from [`Matrix::embed`] on both RoPE paths. A file that is there is never replaced.
-    pub fn init(root: &Path, device: &str, options: &ContextOptions, embedded: &str) -> Result<()> {
+    pub fn init(
+        root: &Path,
+        device: &str,
+        options: &ContextOptions,
+        embedded: &str,
+        runner: &dyn Runner,
+    ) -> Result<()> {
         let path = root.join(plan::FILE);
         if path.symlink_metadata().is_ok() {
             return Err(error_in(&path, "is there already: add a lane to it, or delete it first"));
         }
-        let name = match Context::open(options).and_then(|context| require_own_providers(&context).map(|()| context)) {
+        let name = match runner.open(options).and_then(|context| require_own_providers(&context).map(|()| context)) {
             Ok(context) => {
                 let name = lane_name(&context);
-                context.close().map(|()| name)?
+                runner.close(&context).map(|()| name)?
             }
             // The plan may be written on a machine that lacks the chip.
             Err(error) if error.kind() == ErrorKind::Unavailable => device.to_owned(),

@@ -16,7 +16,7 @@ use crate::file::error_in;
 use crate::quote::one_line;
 use crate::ranks::Errand;
 use crate::verdict::require_own_providers;
-use crate::{ConformOptions, Verdict, conform, gate, lane_name};
+use crate::{ConformOptions, Goldens, Verdict, conform, gate, lane_name};
 
 pub(super) fn require_everything_on(options: &ContextOptions) -> Result<()> {
     let refusal = "evidence is about every provider, so none can be disabled while it is recorded or checked, and nor \
@@ -45,20 +45,29 @@ impl Matrix {
         // The page needs every lane's evidence, so a file that is damaged must show before the run and not after it.
         self.table()?;
         let mut evidence = blank.clone();
-        for part in all.into_iter().filter(|part| only.is_empty() || only.iter().any(|name| name == part)) {
+        let parts =
+            Vec::from_iter(all.into_iter().filter(|part| only.is_empty() || only.iter().any(|name| name == part)));
+        self.require_goldens(&parts)?;
+        for part in parts {
             let result = self.run_part(options, part, &blank)?;
             self.save(lane, result.clone())?;
             evidence.fill_from(result);
         }
         let Findings { passed, known, unexpected, declined } = Findings::of(lane, &evidence);
-        let problems = [unexpected, declined].concat();
+        let problems = [unexpected, declined.iter().map(|op| format!("op {op} is Declined")).collect()].concat();
         let verdict = Verdict::of(passed, problems.len());
         Ok(MatrixReport { verdict, ran: vec![lane.name.clone()], known, problems, ..MatrixReport::empty() })
     }
 
+    /// Damaged goldens show now, and not after the parts before theirs.
+    pub(super) fn require_goldens(&self, parts: &[&str]) -> Result<()> {
+        let models = self.plan.models.iter().filter(|model| parts.contains(&model.name.as_str()));
+        models.flat_map(|model| &model.goldens).try_for_each(|folder| Goldens::open(&self.root.join(folder)).map(drop))
+    }
+
     /// The lane that `options` opens here, and evidence for it that has no results yet.
     fn identify(&self, options: &ContextOptions) -> Result<(&Lane, Evidence)> {
-        let context = Context::open(options)?;
+        let context = self.runner.open(options)?;
         require_own_providers(&context)?;
         let (device, given) = (context.device_name(), options.device_options());
         let Some(lane) =
@@ -69,7 +78,7 @@ impl Matrix {
             return Err(Error::input(format!("{} has no lane `{name}` of `{device}`{with}: add it", plan::FILE)));
         };
         let blank = Evidence::new(lane, &context, self.sources_sha256(lane)?);
-        context.close().map(|()| (lane, blank))
+        self.runner.close(&context).map(|()| (lane, blank))
     }
 
     fn save(&self, lane: &Lane, mut evidence: Evidence) -> Result<()> {

@@ -90,7 +90,12 @@ impl<'a> Pairing<'a> {
                 calls.sort_by_key(|&call| call != found.node());
             }
             let is_scaled = found.as_ref().is_some_and(|it| sample.factor(it).is_some());
-            self.push(module, Side::Output, &sample, &calls, found).may_be_folded = is_rebuilt && is_scaled;
+            // Calls that were found by their input alone, as a router is with its experts, may have no part in this.
+            let is_own =
+                |node: &usize| calls.contains(node) || self.nodes[*node].inputs.iter().all(|it| calls.contains(it));
+            let later = found.as_ref().map(Reading::node).filter(|node| is_rebuilt && !is_own(node));
+            let named = later.map_or_else(|| calls.clone(), |node| vec![node]);
+            self.push(module, Side::Output, &sample, &named, found).may_be_folded = is_rebuilt && is_scaled;
         }
         self.paired.extend(calls.into_iter().map(|call| (call, module)));
     }
