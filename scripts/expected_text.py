@@ -41,6 +41,16 @@ MESSAGES = [
 Files = dict[str, dict[str, Any]]
 
 TEMPLATES = [
+    "{{ 'y' if messages | selectattr('role', 'eq', 'nobody') else 'n' }}{{ not [] | map('int') }}",
+    "{{ {'b': 1, 'a': 2} | reverse | list }}{{ 'abc' | reverse }}{{ strftime_now('%Z|%z|%%z') }}",
+    "{% for s in ['', ' ', 'a1', 'A B', '12', 'Ab', 'é '] %}{{ [s.isspace(), s.isdigit(), "
+    "s.isalpha(), s.isalnum(), s.islower(), s.isupper(), s is lower, s is upper] }}{% endfor %}",
+    "{% set s = \"it's a-b c_d 3rd (éX)\" %}{{ s | title }}|{{ s.title() }}|{{ s.capitalize() }}",
+    "{% set s = 'a\\rb\\r\\n\\nc\\u2028d\\n' %}{{ s.splitlines() }}{{ s.splitlines(true) }}",
+    "{% set s = ' a b  c ' %}{{ s.split() }}{{ s.split(none, 1) }}{{ s.split(' ', 2) }}",
+    "{{ ['a', 'B'] | max }}{{ ['b', 'A', 'a'] | min }}{{ [3, 1.5] | min }}{{ [] | max }}",
+    "{% for a in [7, -7, 7.5] %}{% for b in [2, -3, -0.5] %}{{ [a / b, a // b, a % b] }}"
+    "{% endfor %}{% endfor %}{{ [1 < 2.5, true >= 1, 'a' > 'B', 1 < 2 <= 2, [1] < [1, 0]] }}",
     "{{ messages | tojson }}",
     "{{ messages | tojson(ensure_ascii=True) }}{{ 'é' | tojson(ensure_ascii=False) }}"
     "{{ 'é' | tojson(true) }}",

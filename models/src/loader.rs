@@ -229,6 +229,7 @@ impl<'a> Loader<'a> {
         }
         Ok(Bias {
             site: self.site(site)?,
+            is_finite: crate::layers::all_finite(&row.values()),
             row: self.context.upload(&HostTensor::from_f32(row.shape(), row.values())?)?,
         })
     }

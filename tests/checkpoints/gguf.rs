@@ -241,3 +241,45 @@ fn a_damaged_header_is_refused_with_its_cause() {
         Run::new(folder.path(FILE)).prompt_ids(&[1]).assert_refused(&[FILE, cause]);
     }
 }
+
+/// The numbers of the types are those of ggml's header.
+#[test]
+fn a_file_of_each_low_bit_type_gives_what_its_values_give_in_f32() {
+    use opsel::ops::{Bytes, GgmlType, GgmlWeight, HostWeight, Shape};
+    let types = [
+        (10, GgmlType::Q2_K, &[81, 83][..], 0x14),
+        (11, GgmlType::Q3_K, &[109], 0x10),
+        (20, GgmlType::IQ4_NL, &[1], 0x10),
+        (23, GgmlType::IQ4_XS, &[1], 0x04),
+        (39, GgmlType::MXFP4, &[0], 121),
+    ];
+    for (number, kind, scale_bytes, scale) in types {
+        // Rows of 256 hold a block of any type. The experts of the other file are stacked.
+        let widened = |mut gguf: Gguf| {
+            for (name, tensor) in gguf.tensors.iter_mut().filter(|(name, _)| name.contains("ffn_")) {
+                let axis = tensor.shape.len().saturating_sub(if name.contains("down") { 1 } else { 2 });
+                if ["gate.", "up.", "down.", "_exps."].iter().any(|part| name.contains(part)) {
+                    tensor.shape[axis] = 256;
+                    let values = (0..tensor.shape.iter().product()).map(|at: usize| (at as f32).sin() / 8.0);
+                    *tensor = Tensor::new("F32", &tensor.shape, values);
+                }
+            }
+            gguf.with(json!({"feed_forward_length": 256}))
+        };
+        for mut packed in [llama(), Gguf::of(Form::of("mixtral"))].map(widened) {
+            let mut dense = packed.clone();
+            for (name, tensor) in packed.tensors.iter_mut().filter(|(name, _)| name.contains("ffn_down")) {
+                let shape = Shape::new(tensor.shape.iter().product::<usize>() / 256, 256);
+                let len = shape.elements() / kind.block_len() * kind.block_bytes();
+                let noise = |at: usize| ((at * at).wrapping_mul(2_654_435_761) >> 24) as u8;
+                let byte = |at| if scale_bytes.contains(&(at % kind.block_bytes())) { scale } else { noise(at) };
+                (tensor.dtype, tensor.bytes) = (number.to_string(), (0..len).map(byte).collect());
+                let values = HostWeight::Ggml(GgmlWeight::new(kind, shape, Bytes::new(tensor.bytes.clone())).unwrap());
+                dense.tensors.insert(name.clone(), Tensor::new("F32", &tensor.shape, values.floats()));
+            }
+            let ask =
+                |run: Run| run.prompt_ids(&[5, 9, 70]).args(&["--device", "reference"]).steps(8).output().token_ids;
+            assert_eq!(packed.with_run(ask), dense.with_run(ask), "{kind}");
+        }
+    }
+}

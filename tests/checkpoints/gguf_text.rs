@@ -62,6 +62,7 @@ fn each_named_pre_tokenizer_cuts_words_its_own_way() {
         ("qwen35", "aB 1 1 1 1 B a Ġ Ġ 1 aÌģ"),
         ("llama-bpe", "aB 111 1 Ba Ġ Ġ 1 a Ìģ"),
         ("gpt-4o", "a B 111 1 B a Ġ Ġ 1 aÌģ"),
+        ("kimi-k2", "a B 111 1 B a Ġ Ġ 1 aÌģ"),
         ("tekken", "a B 1 1 1 1 Ba Ġ Ġ 1 aÌģ"),
         ("pixtral", "a B 1 1 1 1 Ba Ġ Ġ 1 aÌģ"),
         ("deepseek-coder", "aB 1 1 1 1 B a ĠĠ 1 a Ìģ"),
@@ -155,4 +156,13 @@ fn a_huge_control_token_is_refused_and_long_runs_of_one_character_are_taken() {
     let runs = Vec::from_iter((1..=2400).map(|len| "a".repeat(len)));
     let gguf = sentence_piece(&Vec::from_iter(["▁"].into_iter().chain(runs.iter().map(String::as_str))));
     assert_eq!(cut(&gguf, &runs[255]), format!("▁ {}", runs[255]));
+}
+
+#[test]
+fn a_chat_starts_with_one_bos_if_the_file_asks_for_it() {
+    for (template, adds_bos, expected) in [("a", true, 1), ("{{ bos_token }}a", true, 1), ("a", false, 0)] {
+        let gguf = llama().set(json!({"tokenizer.chat_template": template, "tokenizer.ggml.add_bos_token": adds_bos}));
+        let ids = gguf.with_run(|run| run.args(&["--chat", "--prompt", "a", "--max-tokens", "0"]).output().prompt_ids);
+        assert_eq!(ids[..ids.len() - 1], vec![1; expected], "{template}");
+    }
 }

@@ -29,7 +29,7 @@ fn one_bad_weight_fails_each_way_of_decoding() {
 
 /// Rounding activations to 8 bits, or choosing experts, could lose a NaN.
 #[test]
-fn a_nan_passes_through_quantised_products_and_routers() {
+fn a_nan_passes_through_quantised_products() {
     let spoilt = |family, name| edit(Form::of(family), name, |index, value| if index == 5 { f32::NAN } else { value });
     let packed = |form| {
         let mut gguf = Gguf::of(form);
@@ -40,12 +40,25 @@ fn a_nan_passes_through_quantised_products_and_routers() {
     let mut bad_scale = packed(Form::of("mistral"));
     bad_scale.tensors.get_mut("blk.0.ffn_up.weight").unwrap().bytes[..2].fill(0xff);
     for prompt in [&[5][..], &[5; 40]] {
-        for form in [spoilt("mistral-4bit", norm), spoilt("qwen3-moe", "model.layers.1.mlp.gate.weight")] {
-            form.run().prompt_ids(prompt).assert_fails(CAUSE);
-        }
+        spoilt("mistral-4bit", norm).run().prompt_ids(prompt).assert_fails(CAUSE);
         for gguf in [&packed(spoilt("mistral", norm)), &bad_scale] {
             gguf.with_run(|run| run.prompt_ids(prompt).assert_fails(CAUSE));
         }
+    }
+}
+
+/// Its expert might never be chosen, and then nothing would show.
+#[test]
+fn a_nan_in_a_router_is_refused() {
+    for (family, name) in [
+        ("mixtral", "block_sparse_moe.gate.weight"),
+        ("qwen3-moe", "mlp.gate.weight"),
+        ("gpt-oss", "mlp.router.bias"),
+        ("deepseek-v3", "mlp.gate.e_score_correction_bias"),
+    ] {
+        let spoil = |index, value| if index == 1 { -f32::NAN } else { value };
+        let form = edit(Form::of(family), &format!("model.layers.1.{name}"), spoil);
+        form.run().prompt_ids(&[5]).assert_refused(&["router", CAUSE]);
     }
 }
 

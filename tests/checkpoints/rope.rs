@@ -69,3 +69,11 @@ fn the_options_of_yarn_match_transformers() {
         llama().set(json!({"rope_scaling": case(name).rope_scaling})).assert_gives(name);
     }
 }
+
+#[test]
+fn a_key_beside_the_sections_for_types_of_layer_is_refused() {
+    let section = json!({"rope_type": "default", "rope_theta": 10000.0});
+    let parameters = json!({"full_attention": section, "sliding_attention": section, "factor": 8.0});
+    let form = Form::of("gemma3").set(json!({"rope_parameters": parameters, "rope_scaling": null}));
+    form.run().prompt_ids(&[5]).assert_refused(&["rope_parameters.factor", "beside"]);
+}

@@ -1,12 +1,14 @@
 use opsel_ops::extended::{ExpertMatmul, ExpertMatmulArgs, MixExperts, MixExpertsArgs, RouteExperts, RouteExpertsArgs};
-use opsel_ops::{Result, Site, Tensor, Weight};
+use opsel_ops::{Error, Result, Site, Tensor, Weight};
 
 use super::activation::{Activation, Gate};
+use crate::layers::all_finite;
 use crate::{Linear, Loader, OpCounts, Reduction};
 
 /// Gated MLPs, of which each token passes the few that a router chooses. The choice stays on the device, and the calls
 /// are the same whatever it is.
 pub struct Mixture {
+    name: String,
     router: Linear,
     route: Site<RouteExperts>,
     chosen: usize,
@@ -53,8 +55,10 @@ impl Mixture {
         activation: Activation,
     ) -> Result<Self> {
         let name = |site: &str| format!("{prefix}.{site}");
+        require_finite(prefix, router.is_finite())?;
         let projection = |site, weights| loader.site(name(site)).map(|site| (site, weights));
         Ok(Self {
+            name: prefix.to_owned(),
             router,
             route: loader.site(name("route"))?,
             chosen,
@@ -81,8 +85,9 @@ impl Mixture {
 
     /// Weighs experts by the sigmoid of their logits, and chooses them by that plus `bias`. With `groups`, which is a
     /// number of equal runs of experts and how many of them are kept, only those of the best runs are chosen.
-    pub fn with_sigmoid_routing(self, bias: Weight, groups: Option<(usize, usize)>) -> Self {
-        Self { sigmoid_bias: Some(bias), groups, ..self }
+    pub fn with_sigmoid_routing(self, bias: Weight, groups: Option<(usize, usize)>) -> Result<Self> {
+        require_finite(&self.name, all_finite(&bias.host().floats()))?;
+        Ok(Self { sigmoid_bias: Some(bias), groups, ..self })
     }
 
     /// Multiplies each expert's share by its entry in this vector.
@@ -112,5 +117,15 @@ impl Mixture {
         let outputs = down(&(self.activation)(&gate(x)?, &up(x)?)?)?;
         let mix = MixExpertsArgs::new(&outputs, &logits, ids, self.normalise);
         self.reduction.forward(self.mix.call(mix.with_sigmoid(bias.is_some()).with_scales(self.scales.as_ref()))?)
+    }
+}
+
+/// Any other weight carries a NaN to the logits. One of a router would only keep its expert from being chosen.
+fn require_finite(mixture: &str, is_finite: bool) -> Result<()> {
+    match is_finite {
+        true => Ok(()),
+        false => Err(Error::input(format!(
+            "the router of {mixture} has a weight that is NaN or not finite, so the checkpoint is damaged"
+        ))),
     }
 }

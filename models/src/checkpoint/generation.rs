@@ -1,9 +1,21 @@
 //! How a checkpoint's authors mean it to be sampled.
 
 use opsel_ops::Result;
+use serde_json::Value;
 
 use super::{Checkpoint, GENERATION_CONFIG, Source};
 use crate::Config;
+
+/// Settings that change what `transformers` generates unless they are 0 or empty.
+const UNSUPPORTED: [&str; 7] = [
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "epsilon_cutoff",
+    "eta_cutoff",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "sequence_bias",
+];
 
 /// The sampler's settings in `generation_config.json`. One that the file leaves out is `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -23,6 +35,8 @@ pub struct GenerationDefaults {
     pub repetition_penalty: Option<f32>,
     /// The presence penalty.
     pub presence_penalty: Option<f32>,
+    /// The frequency penalty.
+    pub frequency_penalty: Option<f32>,
     /// The most tokens to generate.
     pub max_new_tokens: Option<usize>,
 }
@@ -31,6 +45,10 @@ impl Checkpoint {
     /// The sampler's settings in `generation_config.json`, or in `config.json` if there is no such file.
     pub fn generation_defaults(&self) -> Result<GenerationDefaults> {
         let config = self.generation_config()?;
+        let is_off = |value: &Value| value.as_f64() == Some(0.0) || value.as_array().is_some_and(Vec::is_empty);
+        for key in UNSUPPORTED.into_iter().filter(|key| config.value(key).is_some_and(|value| !is_off(value))) {
+            tracing::warn!("{}", config.error(key, "is not supported, so answers are as if it were not set"));
+        }
         Ok(GenerationDefaults {
             do_sample: config.get("do_sample")?,
             temperature: config.get("temperature")?,
@@ -40,6 +58,7 @@ impl Checkpoint {
             min_p: config.get("min_p")?,
             repetition_penalty: config.positive("repetition_penalty")?.map(|penalty| penalty as f32),
             presence_penalty: config.get("presence_penalty")?,
+            frequency_penalty: config.get("frequency_penalty")?,
             max_new_tokens: config.get("max_new_tokens")?,
         })
     }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use opsel_ops::{Error, Result};
+use opsel_ops::{Error, ErrorKind, Result};
 
 use super::shards::{refuse_adapter, refuse_pickles};
 use super::{CONFIG, GENERATION_CONFIG, Quantization, Shards, gguf, read_config, resolve};
@@ -10,7 +10,7 @@ use crate::files::Files;
 use crate::hub::{Hub, ModelId, Snapshot};
 use crate::text;
 
-const FILE_ENDINGS: [&str; 5] = ["bin", "ggml", "gguf", "json", "safetensors"];
+const FILE_ENDINGS: [&str; 8] = ["bin", "ggml", "gguf", "json", "part", "pt", "pth", "safetensors"];
 
 /// The folder or file that `model` names. A path that exists wins over a Hugging Face id.
 pub(super) fn locate(model: &Path) -> Result<PathBuf> {
@@ -34,13 +34,24 @@ pub(super) fn locate(model: &Path) -> Result<PathBuf> {
             "{shown}: no such folder or file, and not a Hugging Face id of the form owner/name"
         )));
     };
+    fetch(&id).map_err(|error| match model.parent().filter(|folder| folder.is_dir()) {
+        Some(folder) if error.kind() == ErrorKind::Input => Error::input(format!(
+            "{}: no such folder or file in {}. Nor is it a model on Hugging Face: {error}",
+            model.display(),
+            folder.display()
+        )),
+        _ => error,
+    })
+}
+
+fn fetch(id: &ModelId) -> Result<PathBuf> {
     let hub = Hub::from_env()?;
     match id.file {
         Some(file) => {
             let fetch = |snapshot: &Snapshot| gguf::parts(file).iter().try_for_each(|part| snapshot.require(part));
-            Ok(hub.snapshot(&id, fetch)?.join(file))
+            Ok(hub.snapshot(id, fetch)?.join(file))
         }
-        None => hub.snapshot(&id, |snapshot| fetch_model(&id, snapshot)),
+        None => hub.snapshot(id, |snapshot| fetch_model(id, snapshot)),
     }
 }
 

@@ -157,7 +157,10 @@ pub(super) fn refuse_pickles(origin: &str, names: &[String], download: &str, fol
 
 fn no_weights(files: &Files, names: &[String]) -> Error {
     let advice = [
-        (".safetensors", "its name is not one that `transformers` or MLX writes"),
+        (
+            ".safetensors",
+            "its name is not one that `transformers` or MLX writes; if it holds the whole model, name it model.safetensors",
+        ),
         (".gguf", "a GGUF file runs only when it is itself named as the model"),
         (".bin", "PyTorch pickles are not read; convert it to safetensors"),
         (".pth", "PyTorch pickles are not read; convert it to safetensors"),

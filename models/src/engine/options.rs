@@ -12,6 +12,7 @@ pub struct EngineOptions {
     prefill_chunk: usize,
     max_batch: Option<usize>,
     prefill_first: bool,
+    share_chunks: bool,
     prefix_cache: bool,
     speculate: usize,
     allow_unlisted: bool,
@@ -25,6 +26,7 @@ impl Default for EngineOptions {
             prefill_chunk: Self::DEFAULT_PREFILL_CHUNK,
             max_batch: None,
             prefill_first: false,
+            share_chunks: false,
             prefix_cache: true,
             speculate: 0,
             allow_unlisted: false,
@@ -56,6 +58,12 @@ impl EngineOptions {
     /// Makes decoding wait while any prompt is being fed. By default one pass does both.
     pub fn prefill_first(self, prefill_first: bool) -> Self {
         Self { prefill_first, ..self }
+    }
+
+    /// Has a long prompt leave half of each chunk to those that came after it, so that it does not hold them up. By
+    /// default prompts are read one after another.
+    pub fn share_chunks(self, share_chunks: bool) -> Self {
+        Self { share_chunks, ..self }
     }
 
     /// Says whether a prompt reuses what earlier ones with the same start have computed. By default it does.
@@ -104,11 +112,12 @@ impl EngineOptions {
         let state: usize = spec.state_layers.iter().map(|shape| shape.elements()).sum();
         let floats = |mebibytes: usize| (mebibytes << 20) / size_of::<f32>();
         let default_batch = (floats(64) / spec.vocab_size).min(floats(512) / state.max(1)).max(16);
-        let Self { prefill_chunk, prefill_first, prefix_cache, speculate, .. } = *self;
+        let Self { prefill_chunk, prefill_first, share_chunks, prefix_cache, speculate, .. } = *self;
         Policy {
             prefill_chunk,
             max_batch: self.max_batch.unwrap_or(default_batch),
             prefill_first,
+            share_chunks,
             prefix_cache,
             speculate,
         }

@@ -36,6 +36,12 @@ impl StopStrings {
         text
     }
 
+    /// Whether `piece` and then `held`, from [`TextStream::held`](crate::TextStream::held), would reach a stop string.
+    /// The stream should then be finished.
+    pub fn would_stop(&self, piece: &str, held: &str) -> bool {
+        !held.is_empty() && self.stops.iter().any(|stop| [&self.held, piece, held].concat().contains(stop))
+    }
+
     /// Whether the text has reached a stop string. The caller then cancels its request.
     pub fn has_stopped(&self) -> bool {
         self.has_stopped

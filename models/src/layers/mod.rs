@@ -36,6 +36,10 @@ impl TokenEmbedding {
     }
 }
 
+pub(crate) fn all_finite(values: &[f32]) -> bool {
+    values.iter().all(|value| value.is_finite())
+}
+
 /// One [`Matmul`] call, and one [`Add`] if it has a bias.
 pub struct Linear {
     pub(crate) site: Site<Matmul>,
@@ -77,6 +81,10 @@ impl Linear {
         self.weight.shape().rows()
     }
 
+    pub(crate) fn is_finite(&self) -> bool {
+        self.bias.as_ref().is_none_or(|bias| bias.is_finite) && all_finite(&self.weight.host().floats())
+    }
+
     pub(crate) fn has_bias(&self) -> bool {
         self.bias.is_some()
     }
@@ -93,6 +101,7 @@ impl Linear {
 pub struct Bias {
     pub(crate) site: Site<Add>,
     pub(crate) row: Tensor,
+    pub(crate) is_finite: bool,
 }
 
 impl Bias {

@@ -284,7 +284,12 @@ fn parameters(config: &Config, layer_type: Option<&str>) -> Result<Config> {
     };
     match (by_type(&parameters), layer_type) {
         (None, _) => Ok(parameters),
-        (Some(_), Some(layer_type)) => parameters.section(layer_type)?.ok_or_else(|| parameters.missing(layer_type)),
+        (Some(_), Some(layer_type)) => match parameters.entries().find(|(_, it)| !it.is_object() && !it.is_null()) {
+            Some((key, _)) => {
+                Err(parameters.error(key, "stands beside the sections for types of layer, where it is not read"))
+            }
+            None => parameters.section(layer_type)?.ok_or_else(|| parameters.missing(layer_type)),
+        },
         (Some(key), None) => {
             Err(parameters.error(&key, "sets RoPE for one type of layer, which this architecture cannot"))
         }

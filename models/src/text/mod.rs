@@ -3,6 +3,7 @@
 mod chat;
 mod class;
 mod jinja;
+mod long;
 mod repairs;
 mod scores;
 mod settings;
@@ -41,10 +42,8 @@ pub(crate) const FILES: [&str; 5] = [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS
 
 /// The longest in published vocabularies are runs of blanks, of about 100 bytes.
 const MAX_ADDED_BYTES: usize = 256;
-/// Encoding takes some 200 bytes of memory for each byte of text, so a long text is first counted in parts of this size.
-const PART_BYTES: usize = 1 << 16;
-/// More tokens than a cut between two such parts adds.
-const TOKENS_PER_CUT: usize = 64;
+/// All of them together. Finding them takes 50 bytes of memory for each.
+const MAX_ALL_ADDED_BYTES: usize = 4 << 20;
 
 /// Nearly every model's tokenizer. Naming the type spares the copies of the vocabulary that finding it out would make.
 type BpeTokenizer = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
@@ -54,6 +53,8 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     file: String,
     eos: Option<u32>,
+    /// The BOS that a conversation starts with even if its template writes none.
+    chat_bos: Option<u32>,
     /// With these, `inner`'s model is only a vocabulary.
     scores: Option<Scores>,
     /// Found for the first conversation.
@@ -74,12 +75,16 @@ impl Tokenizer {
     pub(crate) fn new(file: String, mut inner: tokenizers::Tokenizer) -> Result<Self> {
         // Training leaves these settings in the file. They would silently cut or pad a prompt.
         inner.with_padding(None).with_truncation(None).map_err(|error| invalid(&file, error))?;
-        Ok(Self { inner, file, eos: None, scores: None, markers: OnceLock::new() })
+        Ok(Self { inner, file, eos: None, chat_bos: None, scores: None, markers: OnceLock::new() })
     }
 
     /// Makes it join pieces by their scores, as SentencePiece does, and not by its model's merges.
     pub(crate) fn with_scores(self, scores: Option<Scores>) -> Self {
         Self { scores, ..self }
+    }
+
+    pub(crate) fn with_chat_bos(self, chat_bos: Option<u32>) -> Self {
+        Self { chat_bos, ..self }
     }
 
     /// Those of its special tokens that are known to end a turn.
@@ -97,24 +102,6 @@ impl Tokenizer {
     /// The ids of a plain prompt, with the special tokens that the tokenizer adds, such as BOS.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.ids(text, true)
-    }
-
-    /// Refuses a text that has far more tokens than `positions`, in much less time and memory than encoding it takes. A
-    /// text that passes may still be too long by a little.
-    pub fn check_length(&self, text: &str, positions: usize) -> Result<()> {
-        let (mut rest, mut tokens) = (text, 0);
-        while rest.len() > PART_BYTES {
-            let (part, tail) = rest.split_at(rest.floor_char_boundary(PART_BYTES));
-            (rest, tokens) = (tail, tokens + self.ids(part, false)?.len().saturating_sub(TOKENS_PER_CUT));
-            if tokens > positions {
-                let (read, all) = (text.len() - rest.len(), text.len());
-                return Err(Error::input(format!(
-                    "the prompt is longer than the model's limit of {positions} positions: the first {read} of its \
-                     {all} bytes already have more tokens"
-                )));
-            }
-        }
-        Ok(())
     }
 
     /// The text of `ids`, without special tokens.
@@ -146,6 +133,17 @@ impl Tokenizer {
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        if text.len() <= long::WHOLE_BYTES {
+            return self.ids_at_once(text, add_special_tokens);
+        }
+        // What the tokenizer adds around one token, it adds around any text.
+        let one = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
+        let frame = guarded(|| self.inner.post_process(one, None, add_special_tokens));
+        let (frame, ids) = (frame.map_err(|error| invalid(&self.file, error))?, self.ids_in_parts(text)?);
+        Ok(Vec::from_iter(frame.get_ids().split(|&id| id == u32::MAX)).join(&ids[..]))
+    }
+
+    fn ids_at_once(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let encoding = guarded(|| {
             let pieces = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
             self.inner.post_process(self.encode_pieces(pieces)?, None, add_special_tokens)
@@ -196,8 +194,13 @@ fn parse(json: &str, settings: &Settings) -> tokenizers::Result<tokenizers::Toke
 }
 
 /// The time to build the search for added tokens grows with the square of their length.
-pub(crate) fn check_added<'a>(mut tokens: impl Iterator<Item = &'a str>) -> tokenizers::Result<()> {
-    let Some(token) = tokens.find(|token| token.len() > MAX_ADDED_BYTES) else { return Ok(()) };
+pub(crate) fn check_added<'a>(tokens: impl Iterator<Item = &'a str>) -> tokenizers::Result<()> {
+    let mut all = 0;
+    let Some(token) = tokens.inspect(|token| all += token.len()).find(|token| token.len() > MAX_ADDED_BYTES) else {
+        let too_many =
+            || format!("the added tokens have {all} bytes in all; the limit is {MAX_ALL_ADDED_BYTES}").into();
+        return (all <= MAX_ALL_ADDED_BYTES).then_some(()).ok_or_else(too_many);
+    };
     let (start, len) = (String::from_iter(token.chars().take(20)), token.len());
     Err(format!("the added token that starts with {start:?} has {len} bytes; the limit is {MAX_ADDED_BYTES}").into())
 }

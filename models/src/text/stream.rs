@@ -61,6 +61,14 @@ impl<'a> TextStream<'a> {
         Ok(self.news(&self.tokenizer.decode(&self.ids)?))
     }
 
+    /// The whole characters that it holds back, as it does a newline that is a byte token.
+    pub fn held(&self) -> Result<String> {
+        match self.ids.last().and_then(|&id| self.tokenizer.token(id)).is_some_and(|token| is_byte(&token)) {
+            true => Ok(self.news(&self.tokenizer.decode(&self.ids)?).replace(char::REPLACEMENT_CHARACTER, "")),
+            false => Ok(String::new()),
+        }
+    }
+
     /// Only the last character can be the start of one that later bytes complete.
     fn settled(&self) -> Result<String> {
         let text = self.tokenizer.decode(&self.ids)?;

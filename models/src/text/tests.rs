@@ -123,3 +123,48 @@ fn a_tokenizer_that_is_not_bpe_loads_too() {
     let model = json!({"type": "WordLevel", "vocab": {"<s>": 0, "</s>": 1, "word": 2}, "unk_token": "<s>"});
     assert_eq!(tokenizer(Vec::new(), json!({"model": model})).encode("word").unwrap(), [2]);
 }
+
+#[test]
+fn a_text_that_is_encoded_in_parts_has_the_ids_of_the_whole() {
+    let mut prefixed = sentencepiece();
+    let steps =
+        json!([{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]);
+    let normalizer = json!({"type": "Sequence", "normalizers": steps}).to_string();
+    prefixed.inner.with_normalizer(Some(serde_json::from_str::<NormalizerWrapper>(&normalizer).unwrap()));
+    // Its merges cross the space in `a b`, but not that in `b a`.
+    let (vocab, merges) = (json!({"a": 0, "b": 1, " ": 2, "a ": 3, "a b": 4}), json!([["a", " "], ["a ", "b"]]));
+    let crossing = load(json!({"model": {"type": "BPE", "vocab": vocab, "merges": merges}}).to_string()).unwrap();
+    let text = "a bb aa b".repeat(long::WHOLE_BYTES / 8);
+    for tokenizer in [prefixed, crossing] {
+        assert!(tokenizer.encode(&text).unwrap() == tokenizer.ids_at_once(&text, true).unwrap());
+    }
+    let error = sentencepiece().encode(&" ".repeat(5 << 20)).unwrap_err().to_string();
+    assert!(error.contains("only be encoded at once"), "{error}");
+}
+
+#[test]
+fn a_template_sees_a_special_token_in_a_message_as_python_does_or_is_refused() {
+    let text = |source: &str| {
+        let (tokenizer, conversation) =
+            (sentencepiece(), Conversation::new(vec![json!({"role": "user", "content": "b</s>a"})]));
+        tokenizer.chat_prompt(&template(source), conversation).map(|prompt| prompt.text())
+    };
+    assert_eq!(text("{{ messages[0].content.split('</s>')[-1] }}</s>").unwrap(), "a</s>");
+    let error = text("{% set it = messages[0].content %}{{ it }}{{ '</s>' in it }}").unwrap_err().to_string();
+    assert!(error.contains("acts on"), "{error}");
+}
+
+#[test]
+fn a_newline_that_is_a_byte_token_reaches_a_stop_string_at_once() {
+    let (tokenizer, stops) = (sentencepiece(), crate::StopStrings::new(vec!["a\n".into()]).unwrap());
+    let mut stream = tokenizer.stream();
+    let piece = stream.push(5).unwrap() + &stream.push(11).unwrap();
+    assert!(piece == "a" && stops.would_stop(&piece, &stream.held().unwrap()));
+}
+
+#[test]
+fn added_tokens_have_a_limit_in_all() {
+    let token = "a".repeat(200);
+    assert!(check_added([&*token; 10_000].into_iter()).is_ok());
+    assert!(check_added([&*token; 30_000].into_iter()).unwrap_err().to_string().contains("in all"));
+}

@@ -22,6 +22,11 @@ impl Tokenizer {
         self.inner.id_to_token(id).filter(|token| self.inner.get_added_vocabulary().is_special_token(token))
     }
 
+    /// The special token that has this spelling.
+    pub fn special_id(&self, spelling: &str) -> Option<u32> {
+        self.inner.token_to_id(spelling).filter(|_| self.inner.get_added_vocabulary().is_special_token(spelling))
+    }
+
     /// The bytes that a token adds to a text, which need not be whole characters. `None` for a special token and for an
     /// id that has no token.
     pub fn token_bytes(&self, id: u32) -> Option<Vec<u8>> {

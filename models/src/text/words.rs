@@ -44,6 +44,12 @@ pub(crate) fn gpt4o() -> String {
     pattern(&format!("(?:{}){ENDING}?", cased_words()), "{1,3}", "/")
 }
 
+/// GPT-4o's, but that runs of Han characters are words of their own.
+pub(crate) fn kimi() -> String {
+    let words = cased_words().replace(r"\p{M}]", r"\p{M}&&\P{Han}]");
+    pattern(&format!(r"\p{{Han}}+|(?:{words}){ENDING}?"), "{1,3}", "")
+}
+
 /// Each of these cuts what the ones before it have left, as do those below.
 pub(crate) fn deepseek_coder() -> Vec<String> {
     [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_ASIAN, DIGIT].map(str::to_owned).into()

@@ -75,7 +75,8 @@ impl<'a> Transcript<'a> {
             None if output.token_ids.is_empty() => *unprinted += &token.id.to_string(),
             None => *unprinted += &format!(",{}", token.id),
         }
-        if let Some(stream) = stream.take_if(|_| token.finish_reason.is_some()) {
+        let held = stream.as_ref().map(|stream| stream.held()).transpose()?.unwrap_or_default();
+        if let Some(stream) = stream.take_if(|_| token.finish_reason.is_some() || stops.would_stop("", &held)) {
             output.text += &(stops.push(&stream.finish()?) + &stops.finish());
         }
         *unprinted += &output.text[known..];

@@ -85,6 +85,7 @@ fn patterns(file: &str, meta: &Config, name: &str) -> Result<Vec<String>> {
         "qwen2" | "deepseek-r1-qwen" | "kormo" | "f2llmv2" | "megrez" | "stablelm2" | "hunyuan" | "solar-open" => {
             vec![words::qwen2()]
         }
+        "kimi-k2" => vec![words::kimi()],
         "qwen35" => vec![words::qwen35()],
         "deepseek-coder" => words::deepseek_coder(),
         "deepseek-llm" => words::deepseek_llm(),

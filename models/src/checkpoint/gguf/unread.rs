@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::GgufTranslation;
 
 /// The starts of keys that change nothing in a text's logits, or nothing unless a key that is checked asks for them.
-const HARMLESS: [&str; 18] = [
+const HARMLESS: [&str; 17] = [
     "attention.layer_norm_epsilon",
     "audio.",
     "classifier.",
@@ -19,8 +19,6 @@ const HARMLESS: [&str; 18] = [
     "rope.scaling.factor",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
-    // The converter copies it from a field that `transformers` ignores, and llama.cpp does not read it.
-    "rope.scaling.yarn_attn_factor",
     "rope.scaling.yarn_beta_",
     "rope.scaling.yarn_truncate",
     "rope.section_order",
@@ -46,6 +44,13 @@ impl GgufTranslation<'_> {
                 "rope.freq_base_swa" => field("rope_theta"),
                 "embedding_length_out" => field("hidden_size"),
                 "rope.scaling.attn_factor" | "rope.scaling.yarn_ext_factor" => json!(1),
+                // llama.cpp does not read it either. Most files have it from a field that `transformers` ignores.
+                "rope.scaling.yarn_attn_factor" => {
+                    let doubt = "is left out, as in llama.cpp. If the model's config.json calls it `attention_factor`, \
+                                 the results are not the trained model's: see docs/gguf.md";
+                    tracing::warn!("{}", self.error(key, doubt));
+                    continue;
+                }
                 // Zero stands for a setting that is not in use.
                 _ if self.get::<Value>(key).is_ok_and(|value| value.is_some_and(is_zero)) => continue,
                 // One group holds all experts, and the first way to score them is the softmax.

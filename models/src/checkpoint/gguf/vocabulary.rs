@@ -70,7 +70,8 @@ impl Gguf {
         let added = self.added_tokens(&tokens, &bounds)?;
         check_added(added.iter().map(|token| &*token.content)).map_err(|error| self.invalid(error))?;
         inner.add_tokens(&added);
-        Ok(Some(Tokenizer::new(self.label.clone(), inner)?.with_scores(scores)))
+        let bos = named.get("bos").filter(|_| scheme.adds_bos).map(|&(id, _)| id);
+        Ok(Some(Tokenizer::new(self.label.clone(), inner)?.with_scores(scores).with_chat_bos(bos)))
     }
 
     /// The id in `tokenizer.ggml.NAME_token_id`. Some converters write -1 for none, signed or not.

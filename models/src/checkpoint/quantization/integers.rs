@@ -82,8 +82,7 @@ fn groups_by_rows(module: &mut Module<'_>, scheme: &Scheme, bits: usize) -> Resu
     check_order(module, ".weight_g_idx", tile, "actorder")?;
     let (dims, grid, middle) = (module.dims(".weight_scale")?, module.grid(tile), 1 << (bits - 1));
     let zeros: Zeros = match module.dtype(ZEROS) {
-        // A config with one set of settings leaves no doubt that they are missing.
-        None if scheme.is_symmetric || scheme.tiles.len() > 1 => Box::new(move |_, _| middle),
+        None if scheme.is_symmetric || scheme.has_symmetric_group => Box::new(move |_, _| middle),
         Some(Dtype::I8) => {
             let stored = module.bytes(ZEROS, &[Dtype::I8], &dims)?;
             Box::new(move |row, col| middle.wrapping_add_signed(stored[row * grid.cols() + col].cast_signed().into()))

@@ -38,14 +38,11 @@ pub(crate) enum Quantization {
 
 impl Quantization {
     pub fn parse(config: &Config) -> Result<Option<Self>> {
-        // MLX writes the same object under both keys. Every other scheme writes only the second.
-        let section = match config.section("quantization")? {
-            Some(section) => section,
-            None => match config.section("quantization_config")? {
-                Some(section) => section,
-                None => return Ok(None),
-            },
-        };
+        // MLX writes the same object under the first two keys. The third is early compressed-tensors'.
+        let key = ["quantization", "quantization_config", "compression_config"]
+            .into_iter()
+            .find(|key| config.value(key).is_some());
+        let Some(section) = key.map(|key| config.section(key)).transpose()?.flatten() else { return Ok(None) };
         Ok(Some(match section.get::<String>("quant_method")? {
             Some(method) => Self::Named(Scheme::parse(&method, &section)?),
             None => Self::Mlx(Mlx::parse(&section)?),
@@ -76,7 +73,8 @@ pub(super) fn read(quantization: Option<&Quantization>, module: &mut Module<'_>)
         (".weight", Some(Dtype::I8), Some((Method::CompressedTensors, scheme))) => integers::bytes(module, scheme),
         (".weight" | "", Some(Dtype::F8_E4M3), Some((_, scheme))) => floats::fp8(module, suffix, scheme),
         (".qweight" | ".weight_packed", ..) => {
-            Err(module.error(suffix, format!("is stored, but {CONFIG} has no `quantization_config` for such a tensor")))
+            Err(module.error(suffix, format!("is stored, but {CONFIG} has no `quantization_config` for such a tensor. If the folder has quantize_config.json, \
+                 copy that object there and add \"quant_method\": \"gptq\"")))
         }
         (".weight", ..) if module.has(".scales") => mlx::read(module, mlx),
         (".weight", Some(Dtype::U32), _) => {

@@ -35,11 +35,19 @@ pub(crate) struct Scheme {
     pub(super) tiles: Vec<Tile>,
     /// Whether every zero point is the middle code.
     pub(super) is_symmetric: bool,
+    /// Whether some modules may rightly have none.
+    pub(super) has_symmetric_group: bool,
 }
 
 impl Scheme {
     pub(super) fn parse(method: &str, section: &Config) -> Result<Self> {
-        let empty = |method| Self { method, widths: Vec::new(), tiles: Vec::new(), is_symmetric: true };
+        let empty = |method| Self {
+            method,
+            widths: Vec::new(),
+            tiles: Vec::new(),
+            is_symmetric: true,
+            has_symmetric_group: false,
+        };
         match method.to_lowercase().as_str() {
             "gptq" => {
                 let key = if section.has("checkpoint_format") { "checkpoint_format" } else { "format" };
@@ -123,7 +131,9 @@ impl Scheme {
                 Some(_) => [ALL, ALL],
                 None => group(&weights)?.map_or([ALL, ALL], |size| [1, size]),
             });
-            self.is_symmetric &= weights.get("symmetric")?.unwrap_or(true);
+            let is_symmetric = weights.get("symmetric")?.unwrap_or(true);
+            self.is_symmetric &= is_symmetric;
+            self.has_symmetric_group |= is_symmetric;
         }
         Ok(self)
     }

@@ -132,7 +132,7 @@ impl Sparse {
         if let Routing::Sigmoid { groups, scale } = self.routing {
             let bias = scope.vector(&format!("{}.e_score_correction_bias", self.router), self.experts)?;
             let scales = loader.weight(&Stored::constant(Shape::new(1, self.experts), scale)?, WeightRole::Vector)?;
-            mixture = mixture.with_sigmoid_routing(bias, groups).with_scales(scales);
+            mixture = mixture.with_sigmoid_routing(bias, groups)?.with_scales(scales);
         }
         Ok(mixture.summed(loader.reduction(&scope.site_name("sum"), scope.hidden_size())?))
     }

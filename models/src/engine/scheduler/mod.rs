@@ -18,11 +18,15 @@ use super::{Event, FinishReason, Occupancy, Usage};
 use live::End;
 pub(super) use live::{Live, Row};
 
+/// Shorter prompts are read one after another, which gives the earliest first tokens on average.
+const LONG_PROMPT_CHUNKS: usize = 4;
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Policy {
     pub prefill_chunk: usize,
     pub max_batch: usize,
     pub prefill_first: bool,
+    pub share_chunks: bool,
     pub prefix_cache: bool,
     pub speculate: usize,
 }
@@ -253,14 +257,24 @@ impl Scheduler {
         true
     }
 
+    /// Whether it has a long way to go in its prompt, while a younger prompt could be read.
+    fn must_share(&self, index: usize) -> bool {
+        let unread = |running: &Running| running.live.tokens.len() - running.held.len();
+        let may_admit = !self.waiting.is_empty() && self.running.len() < self.policy.max_batch;
+        self.policy.share_chunks
+            && unread(&self.running[index]) > self.policy.prefill_chunk.saturating_mul(LONG_PROMPT_CHUNKS)
+            && (may_admit || self.running[index + 1..].iter().any(|it| unread(it) > 1 || it.live.generated() == 0))
+    }
+
     /// Gives a running sequence its share of the round, which may be none. False when the pools lack the room.
     fn feed(&mut self, index: usize, round: &mut Round) -> bool {
         // Drafts pay while a pass has few rows, so the sequences share one allowance of them.
         let (speculate, batch) = (self.policy.speculate, self.running.len());
+        let share = if self.must_share(index) { round.budget.div_ceil(2) } else { round.budget };
         let Running { live, held, end, draft, .. } = &mut self.running[index];
         let (start, known) = (held.len(), live.tokens.len());
         let is_decoding = start + 1 == known && live.generated() > 0;
-        let allowed = if is_decoding { usize::from(round.decodes) } else { round.budget };
+        let allowed = if is_decoding { usize::from(round.decodes) } else { share };
         let reach = self.memory.reach(held);
         let stop = (known - usize::from(!live.sampler.is_ready())).min(start.saturating_add(allowed)).min(reach);
         if stop == start {

@@ -79,6 +79,7 @@ fn random_engine(rng: &mut impl Rng) -> (Policy, Layout, Vec<usize>) {
         prefill_first: rng.random_ratio(1, 5),
         prefix_cache: rng.random_ratio(4, 5),
         speculate: rng.random_range(0..8),
+        share_chunks: rng.random(),
     };
     let (block_size, groups) = (rng.random_range(1..9), rng.random_range(0..3));
     let group = |_| {

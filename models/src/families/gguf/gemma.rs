@@ -44,8 +44,9 @@ fn gemma2(gguf: &mut GgufTranslation) -> Result<()> {
 
 fn gemma3(gguf: &mut GgufTranslation) -> Result<()> {
     gemma(gguf, "Gemma3ForCausalLM", "gemma3_text", 62)?;
-    // Ollama's own converter spells RoPE another way, and leaves out its scaling.
-    gguf.positive("rope.freq_base")?.ok_or_else(|| gguf.missing("rope.freq_base"))?;
+    let cause = "is missing, as in files from Ollama's own converter, which leave out RoPE's scaling; use one that \
+                 llama.cpp converted";
+    gguf.positive("rope.freq_base")?.ok_or_else(|| gguf.error("rope.freq_base", cause))?;
     if !gguf.windows(6)?.contains(&true) {
         gguf.set("sliding_window_pattern", 1);
     }

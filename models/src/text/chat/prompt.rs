@@ -2,6 +2,7 @@
 //!
 //! Wherever a message spells such a token, a *break* is put inside the spelling: a noncharacter that the conversation
 //! does not have. It passes through the template, keeps the tokenizer from finding the token, and is then taken out.
+//! A template that looks for such a spelling would miss it, so the conversation is also rendered without breaks.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -11,9 +12,12 @@ use serde_json::Value;
 use tokenizers::{OffsetReferential, OffsetType, PreTokenizer};
 
 use super::{ChatTemplate, Conversation, Message};
-use crate::text::{Tokenizer, guarded};
+use crate::text::{Tokenizer, guarded, long};
+
+const TOOL_TURN: [&str; 2] = ["<tool_response>", "</tool_response>"];
 
 /// The special tokens, and those added ones that have the form `<|…|>`: some files leave their turns' markers ordinary.
+/// Qwen's templates also tell a tool's turn from a user's by ordinary added tokens.
 pub(in crate::text) struct Markers {
     spellings: BTreeSet<String>,
     longest: usize,
@@ -27,7 +31,10 @@ impl Markers {
         let has_bars = |text: &str| {
             [("<|", "|>"), ("<｜", "｜>")].iter().any(|(open, close)| text.starts_with(open) && text.ends_with(close))
         };
-        let is_marker = |text: &str| text.chars().nth(1).is_some() && (added.is_special_token(text) || has_bars(text));
+        let is_marker = |text: &str| {
+            text.chars().nth(1).is_some()
+                && (added.is_special_token(text) || has_bars(text) || TOOL_TURN.contains(&text))
+        };
         let markers = added.get_added_tokens_decoder().iter().filter(|(_, token)| is_marker(&token.content));
         let by_id: HashMap<_, _> = markers.map(|(&id, token)| (id, token.content.clone())).collect();
         let spellings = BTreeSet::from_iter(by_id.values().cloned());
@@ -78,8 +85,8 @@ pub struct ChatPrompt<'a> {
 }
 
 impl Tokenizer {
-    /// The ids of `messages`, up to where the assistant answers. It has a BOS only if the template writes one. Text that
-    /// spells a special token stays text, so no message can forge a turn.
+    /// The ids of `messages`, up to where the assistant answers. It has a BOS only if the template writes one or a
+    /// GGUF file asks for one. Text that spells a special token stays text, so no message can forge a turn.
     pub fn encode_chat(&self, template: &ChatTemplate, messages: &[Message]) -> Result<Vec<u32>> {
         self.chat_prompt(template, Conversation::of(messages))?.encode()
     }
@@ -96,8 +103,24 @@ impl Tokenizer {
         let with =
             unused.ok_or_else(|| Error::input("the conversation has every noncharacter from U+FDD0 to U+FDEF"))?;
 
+        let plain = template.render_conversation(&conversation)?;
         conversation.values_mut().for_each(|value| markers.break_value(value, with));
-        let broken = template.render_conversation(&conversation)?.replace(&escaped(with), &with.to_string());
+        let has_break = conversation.values_mut().any(|value| value.to_string().contains(with));
+        let mut broken = match has_break {
+            true => template.render_conversation(&conversation)?.replace(&escaped(with), &with.to_string()),
+            false => plain.clone(),
+        };
+        if broken.replace(with, "") != plain {
+            // The template has acted on a spelling, as one does that drops old reasoning. That is safe if none is left
+            // beyond those that the template writes by itself.
+            let markers_in = |text| markers.finder.find_iter(text).map(|found| found.pattern());
+            if !markers_in(&plain).eq(markers_in(&broken)) {
+                return Err(Error::input(
+                    "a message spells a special token that this chat template acts on, so it cannot be kept as text",
+                ));
+            }
+            broken = plain;
+        }
         Ok(ChatPrompt { tokenizer: self, markers, broken, with })
     }
 }
@@ -110,11 +133,17 @@ impl ChatPrompt<'_> {
 
     /// Its ids, in which only the template has written special tokens.
     pub fn encode(&self) -> Result<Vec<u32>> {
-        if !self.broken.contains(self.with) {
-            return self.tokenizer.encode_bare(&self.broken);
+        let mut ids = if self.broken.contains(self.with) {
+            long::check_uncut(self.broken.len())?;
+            guarded(|| self.encode_broken())
+                .map_err(|error| Error::input(format!("{}: cannot encode: {error}", self.tokenizer.file)))?
+        } else {
+            self.tokenizer.encode_bare(&self.broken)?
+        };
+        if let Some(bos) = self.tokenizer.chat_bos.filter(|bos| ids.first() != Some(bos)) {
+            ids.insert(0, bos);
         }
-        guarded(|| self.encode_broken())
-            .map_err(|error| Error::input(format!("{}: cannot encode: {error}", self.tokenizer.file)))
+        Ok(ids)
     }
 
     /// The tokenizer's own stages, with the breaks taken out once the added tokens have been found.

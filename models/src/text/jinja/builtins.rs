@@ -1,20 +1,24 @@
 //! The filters, tests, functions and methods that `transformers` gives a chat template, each under the meter.
 
+use std::cmp::Ordering;
 use std::fmt::Write;
 
 use chrono::format::StrftimeItems;
 use chrono::{DateTime, FixedOffset};
-use minijinja::value::{Kwargs, Rest, StringInput, Value, ValueKind, from_args};
+use minijinja::value::{Kwargs, Rest, StringInput, Value, ValueKind};
 use minijinja::{Environment, Error, State, filters, functions, tests};
 
-use super::meter;
-use super::python::{self, Tuple, invalid};
+use super::operators::order;
+use super::python::{self, Lazy, Tuple, invalid};
+use super::{meter, strings};
 
 /// Filters that take their subject as text.
 const ON_TEXT: [&str; 8] = ["capitalize", "format", "indent", "lower", "replace", "safe", "title", "upper"];
 /// Filters for which the library would take `none` as empty.
 const ON_ITEMS: [&str; 12] =
     ["batch", "first", "groupby", "join", "last", "list", "max", "min", "reverse", "slice", "sort", "unique"];
+/// Filters that Python runs lazily.
+const LAZY: [&str; 9] = ["batch", "items", "map", "reject", "rejectattr", "select", "selectattr", "slice", "unique"];
 
 macro_rules! named {
     ($($name:literal => $function:expr),* $(,)?) => { [$(($name, Value::from_function($function))),*] };
@@ -48,7 +52,7 @@ fn add_filters(jinja: &mut Environment) {
         "abs" => filters::abs,
         "attr" => filters::attr,
         "batch" => filters::batch,
-        "capitalize" => filters::capitalize,
+        "capitalize" => strings::capitalize,
         "default" => filters::default,
         "dictsort" => |value: &Value, named: Kwargs| tuples(&filters::dictsort(value, named)?),
         "escape" => python::escape,
@@ -65,12 +69,12 @@ fn add_filters(jinja: &mut Environment) {
         "list" => filters::list,
         "lower" => filters::lower,
         "map" => filters::map,
-        "max" => filters::max,
-        "min" => filters::min,
+        "max" => |items: &Value| extreme(items, Ordering::Greater),
+        "min" => |items: &Value| extreme(items, Ordering::Less),
         "reject" => filters::reject,
         "rejectattr" => filters::rejectattr,
         "replace" => replace,
-        "reverse" => filters::reverse,
+        "reverse" => reverse,
         "round" => python::round,
         "safe" => filters::safe,
         "select" => filters::select,
@@ -79,7 +83,7 @@ fn add_filters(jinja: &mut Environment) {
         "sort" => filters::sort,
         "string" => python::text,
         "sum" => filters::sum,
-        "title" => filters::title,
+        "title" => strings::title,
         "tojson" => python::tojson,
         "trim" => |value: &Value, chars: Option<&str>| python::text(value).map(|text| python::strip(&text, "strip", chars)),
         "unique" => filters::unique,
@@ -94,7 +98,9 @@ fn add_filters(jinja: &mut Environment) {
                 }
                 _ => {}
             }
-            meter::call(name, &args, || filter.call(state, &args))
+            let made = meter::call(name, &args, || filter.call(state, &args))?;
+            let is_lazy = LAZY.contains(&name) || (name == "reverse" && made.as_str().is_none());
+            Ok::<_, Error>(if is_lazy { Value::from_object(Lazy(made.try_iter()?.collect())) } else { made })
         };
         let aliases = [("default", "d"), ("escape", "e"), ("length", "count")];
         if let Some((_, alias)) = aliases.into_iter().find(|&(of, _)| of == name) {
@@ -125,7 +131,7 @@ fn add_tests(jinja: &mut Environment) {
         "integer" => tests::is_integer,
         "iterable" | "sequence" => |value: &Value| !value.is_none() && (value.as_str().is_some() || tests::is_iterable(value)),
         "le" | "<=" => tests::is_le,
-        "lower" => tests::is_lower,
+        "lower" => strings::is_lower,
         "lt" | "lessthan" | "<" => tests::is_lt,
         "mapping" => tests::is_mapping,
         "ne" | "!=" => tests::is_ne,
@@ -137,12 +143,14 @@ fn add_tests(jinja: &mut Environment) {
         "test" => tests::is_test,
         "true" => tests::is_true,
         "undefined" => tests::is_undefined,
-        "upper" => tests::is_upper,
+        "upper" => strings::is_upper,
     }
 }
 
 pub(super) fn strftime(now: DateTime<FixedOffset>, format: &str) -> Result<String, Error> {
     let mut text = String::new();
+    // Python's `now` knows no time zone.
+    let format = &Vec::from_iter(format.split("%%").map(|part| part.replace("%Z", "").replace("%z", ""))).join("%%");
     write!(text, "{}", now.format_with_items(StrftimeItems::new_lenient(format)))?;
     Ok(text)
 }
@@ -185,31 +193,25 @@ fn printable(args: &[Value]) -> Result<Vec<Value>, Error> {
     args.iter().map(printable).collect()
 }
 
-/// Python's methods. The library lacks a few, knows fewer spaces, its `find` counts bytes where a slice counts
-/// characters, and its `count` of nothing never ends.
 fn method(state: &State, value: &Value, name: &str, args: &[Value]) -> Result<Value, Error> {
     let library = |args: &[Value]| minijinja_contrib::pycompat::unknown_method_callback(state, value, name, args);
-    let Some(text) = value.as_str() else {
-        return if name == "items" { tuples(&library(args)?) } else { library(args) };
-    };
-    let argument = || from_args(args).map(|(argument,): (&str,)| argument);
-    let position = |found: Option<usize>| Value::from(found.map_or(-1, |byte| text[..byte].chars().count() as i64));
-    Ok(match name {
-        "strip" | "lstrip" | "rstrip" => python::strip(text, name, from_args::<(Option<&str>,)>(args)?.0),
-        "count" => text.matches(argument()?).count().into(),
-        "find" => position(text.find(argument()?)),
-        "rfind" => position(text.rfind(argument()?)),
-        "format" => library(&printable(args)?)?,
-        "join" if from_args::<(&Value,)>(args)?.0.try_iter()?.any(|item| item.as_str().is_none()) => {
-            return Err(invalid("a string's join takes only strings"));
-        }
-        "removeprefix" => text.strip_prefix(argument()?).unwrap_or(text).into(),
-        "removesuffix" => text.strip_suffix(argument()?).unwrap_or(text).into(),
-        "rsplit" => {
-            let (separator, most): (&str, Option<u32>) = from_args(args)?;
-            let parts: Vec<_> = text.rsplitn(most.map_or(usize::MAX, |most| most as usize + 1), separator).collect();
-            parts.into_iter().rev().collect()
-        }
-        _ => library(args)?,
-    })
+    match (value.as_str(), name) {
+        (None, "items") => tuples(&library(args)?),
+        (None, _) => library(args),
+        (Some(_), "format") => library(&printable(args)?),
+        (Some(text), _) => strings::method(text, name, args, || library(args)),
+    }
+}
+
+/// `min`, or `max`. Of equal items the first counts, and case does not.
+fn extreme(items: &Value, wanted: Ordering) -> Result<Value, Error> {
+    let key = |item: &Value| item.as_str().map_or_else(|| item.clone(), |text| text.to_lowercase().into());
+    let better = |best: Value, item: Value| Ok(if order(&key(&item), &key(&best))? == wanted { item } else { best });
+    let mut items = items.try_iter()?;
+    items.next().map_or(Ok(Value::UNDEFINED), |first| items.try_fold(first, better))
+}
+
+/// The library leaves a dict's keys as they are.
+fn reverse(value: &Value) -> Result<Value, Error> {
+    filters::reverse(&if value.kind() == ValueKind::Map { value.try_iter()?.collect() } else { value.clone() })
 }

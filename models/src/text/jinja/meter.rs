@@ -94,12 +94,12 @@ fn charge_for_growth(name: &str, subject: &Value, rest: &[Value], rest_bytes: us
     let first = rest.first();
     let count = |needle: Option<&str>| match needle {
         Some(needle) => text.matches(needle).count() + 1,
-        None => text.matches(char::is_whitespace).count() + 1,
+        None => super::strings::most_pieces(text),
     };
     match name {
         "replace" => charge(count(Some(first.and_then(Value::as_str).unwrap_or_default())), rest_bytes),
         "split" | "rsplit" => charge(count(first.and_then(Value::as_str)), ITEM),
-        "splitlines" => charge(count(Some("\n")), ITEM),
+        "splitlines" => charge(count(None), ITEM),
         "indent" => charge(count(Some("\n")), largest_number(rest)),
         "str.join" => charge(first.and_then(Value::len).unwrap_or(0), ITEM + text.len()),
         "strftime_now" => charge(text.len(), ITEM),

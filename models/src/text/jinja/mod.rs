@@ -7,9 +7,9 @@
 mod builtins;
 mod meter;
 mod operators;
-
 mod python;
 mod rewrite;
+mod strings;
 
 use std::sync::OnceLock;
 use std::thread;

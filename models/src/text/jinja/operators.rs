@@ -1,5 +1,7 @@
 //! The filters that stand for operators in a rewritten template.
 
+use std::cmp::Ordering;
+
 use minijinja::value::{Value, ValueKind};
 use minijinja::{Environment, Error};
 
@@ -27,6 +29,11 @@ pub(super) fn add_to(jinja: &mut Environment) {
     jinja.add_filter("_method", method);
     jinja.add_filter("_add", add);
     jinja.add_filter("_multiply", multiply);
+    jinja.add_filter("_divide", divide);
+    jinja.add_filter("_ordered", |value: Value| order(&value, &value).and(meter::read(&value)).map(|_| value));
+    jinja.add_filter("_compare", |left: &Value, right: &Value| {
+        meter::read(left).and(meter::read(right)).and_then(|_| order(left, right)).map(|order| order as i8)
+    });
     jinja.add_filter("_slice", slice);
 }
 
@@ -66,11 +73,43 @@ fn multiply(left: &Value, right: &Value) -> Result<Value, Error> {
     Ok(like(repeated, items.iter().cycle().take(items.len() * times).cloned().collect()))
 }
 
+/// `/`, `//` or `%`. Python rounds a quotient down, so a remainder has the divisor's sign.
+fn divide(left: &Value, sign: &str, right: &Value) -> Result<Value, Error> {
+    let remainder = |left: i64, right: i64| left.checked_rem(right)?.checked_add(right)?.checked_rem(right);
+    let float_remainder = |left: f64, right: f64| match left % right {
+        rest if rest != 0.0 && (rest < 0.0) != (right < 0.0) => rest + right,
+        rest => rest.copysign(right),
+    };
+    let as_float = |value: &Value| integer(value).map_or_else(|| value.clone(), |integer| (integer as f64).into());
+    match sign {
+        _ if !right.is_true() => Err(invalid(format!("cannot use {sign} with {right:?} on its right"))),
+        "/" => arithmetic(sign, [&as_float(left), right], |_, _| None, |left, right| left / right),
+        "%" => arithmetic(sign, [left, right], remainder, float_remainder),
+        _ => arithmetic(
+            sign,
+            [left, right],
+            |left, right| left.checked_sub(remainder(left, right)?)?.checked_div(right),
+            |left, right| ((left - float_remainder(left, right)) / right).round(),
+        ),
+    }
+}
+
+/// Python orders numbers, strings and lists, each only among themselves.
+pub(super) fn order(left: &Value, right: &Value) -> Result<Ordering, Error> {
+    let [left, right] = [left, right].map(|value| integer(value).map_or_else(|| value.clone(), Value::from));
+    match (left.kind(), right.kind()) {
+        (kind @ (ValueKind::Number | ValueKind::String | ValueKind::Seq), other) if kind == other => {
+            Ok(left.cmp(&right))
+        }
+        (left, right) => Err(invalid(format!("cannot order {left} and {right}"))),
+    }
+}
+
 fn arithmetic(
     sign: &str,
     operands: [&Value; 2],
-    exact: fn(i64, i64) -> Option<i64>,
-    rounded: fn(f64, f64) -> f64,
+    exact: impl Fn(i64, i64) -> Option<i64>,
+    rounded: impl Fn(f64, f64) -> f64,
 ) -> Result<Value, Error> {
     let float = |value: &Value| match integer(value) {
         Some(integer) => Some(integer as f64),

@@ -36,6 +36,24 @@ impl Object for Tuple {
     }
 }
 
+/// What Python computes lazily. It is true even when it has no items, and has no text.
+#[derive(Debug)]
+pub(super) struct Lazy(pub(super) Vec<Value>);
+
+impl Object for Lazy {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Iterable
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        Enumerator::Values(self.0.clone())
+    }
+
+    fn is_true(self: &Arc<Self>) -> bool {
+        true
+    }
+}
+
 /// The library takes `none` as empty.
 pub(super) fn require_iterable(value: &Value) -> Result<(), Error> {
     if value.is_none() { Err(invalid("none is not iterable")) } else { Ok(()) }
@@ -85,18 +103,23 @@ pub(super) fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs
     layout.write(value, 0)
 }
 
-/// The `method` of `text` that is called `strip`, `lstrip` or `rstrip`. Python counts ASCII's four separators as spaces.
+/// The `method` of `text` that is called `strip`, `lstrip` or `rstrip`.
 pub(super) fn strip(text: &str, method: &str, chars: Option<&str>) -> Value {
     let chars = chars.map(|chars| chars.chars().collect::<BTreeSet<_>>());
     let is_cut = |char: char| match &chars {
         Some(chars) => chars.contains(&char),
-        None => char.is_whitespace() || ('\x1c'..='\x1f').contains(&char),
+        None => is_space(char),
     };
     match method {
         "lstrip" => text.trim_start_matches(is_cut).into(),
         "rstrip" => text.trim_end_matches(is_cut).into(),
         _ => text.trim_matches(is_cut).into(),
     }
+}
+
+/// Python counts ASCII's four separators as spaces.
+pub(super) fn is_space(char: char) -> bool {
+    char.is_whitespace() || ('\x1c'..='\x1f').contains(&char)
 }
 
 /// `markupsafe.escape(value)`, whose entities are not the library's.
@@ -132,6 +155,9 @@ impl Layout {
     fn write(&self, value: &Value, depth: usize) -> Result<String, Error> {
         let is_tuple = !self.is_json && Tuple::is(value);
         let (open, items, close): (_, Result<Vec<_>, _>, _) = match value.kind() {
+            _ if value.downcast_object_ref::<Lazy>().is_some() => {
+                return Err(invalid("the result of a filter such as `map` or `select` needs `| list` to be printed"));
+            }
             ValueKind::Seq | ValueKind::Iterable => {
                 let items = value.try_iter()?.map(|item| self.write(&item, depth + 1)).collect();
                 if is_tuple { ('(', items, if value.len() == Some(1) { ",)" } else { ")" }) } else { ('[', items, "]") }

@@ -171,7 +171,7 @@ impl Writer<'_> {
                 // The tree does not tell a tuple from a list. A bare tuple's span starts at its second item.
                 let (before, own) = self.source.split_at(it.span().start_offset as usize);
                 let first = it.items.first().map(|first| first.span().start_offset as usize);
-                let is_list = own.starts_with('[') && first.is_none_or(|first| first > before.len());
+                let is_list = own.starts_with('[') && first.is_none_or(|first| first >= before.len());
                 let tuple = if is_list { "" } else { "|_tuple" };
                 format!("[{}]|_read{tuple}", list(&it.items, |item| self.expression(item)))
             }
@@ -187,8 +187,10 @@ impl Writer<'_> {
             },
             Expr::BinOp(it) => self.binary(it),
             Expr::Compare(it) => {
-                let steps = it.ops.iter().map(|step| format!(" {} {}", comparison(&step.op), self.read(&step.expr)));
-                self.read(&it.expr) + &steps.collect::<String>()
+                let orders = it.ops.iter().all(|step| comparison(&step.op).starts_with(['<', '>']));
+                let side = |side| self.operand(side) + if orders { "|_ordered" } else { "|_read" };
+                let steps = it.ops.iter().map(|step| format!(" {} {}", comparison(&step.op), side(&step.expr)));
+                side(&it.expr) + &steps.collect::<String>()
             }
             Expr::IfExpr(it) => {
                 let otherwise =
@@ -231,6 +233,8 @@ impl Writer<'_> {
     fn binary(&self, BinOp { op, left, right }: &BinOp) -> String {
         let filter = |name| format!("{}|{name}({})", self.operand(left), self.expression(right));
         let native = |sign| format!("{} {sign} {}", self.read(left), self.read(right));
+        let ordered = |sign| format!("{} {sign} 0", filter("_compare"));
+        let divided = |sign| format!("{}|_divide('{sign}', {})", self.operand(left), self.expression(right));
         // A long chain stays flat, since the parser limits how deep parentheses nest.
         let logical = |word| match left {
             Expr::BinOp(inner) if std::mem::discriminant(&inner.op) == std::mem::discriminant(op) => {
@@ -247,15 +251,15 @@ impl Writer<'_> {
             BinOpKind::ScOr => logical("or"),
             BinOpKind::Eq => native("=="),
             BinOpKind::Ne => native("!="),
-            BinOpKind::Lt => native("<"),
-            BinOpKind::Lte => native("<="),
-            BinOpKind::Gt => native(">"),
-            BinOpKind::Gte => native(">="),
+            BinOpKind::Lt => ordered("<"),
+            BinOpKind::Lte => ordered("<="),
+            BinOpKind::Gt => ordered(">"),
+            BinOpKind::Gte => ordered(">="),
             BinOpKind::In => native("in"),
             BinOpKind::Sub => native("-"),
-            BinOpKind::Div => native("/"),
-            BinOpKind::FloorDiv => native("//"),
-            BinOpKind::Rem => native("%"),
+            BinOpKind::Div => divided("/"),
+            BinOpKind::FloorDiv => divided("//"),
+            BinOpKind::Rem => divided("%"),
             BinOpKind::Pow => native("**"),
         }
     }

@@ -41,6 +41,12 @@ fn what_python_refuses_is_refused() {
     assert_refused("{{ ', '.join([1]) }}", "only strings");
     assert_refused("{{ 'a' + 1 }}", "cannot use +");
     assert_refused("{{ 'a' + missing }}", "cannot use +");
+    assert_refused("{{ 1 / 0 }}", "cannot use /");
+    assert_refused("{{ 1 % 0 }}", "cannot use %");
+    for comparison in ["none > 0", "missing < 1", "1 < 'a'", "0 < tools < 2"] {
+        assert_refused(&format!("{{{{ {comparison} }}}}"), "cannot order");
+    }
+    assert_refused("{{ messages | map(attribute='role') | tojson }}", "needs `| list`");
     assert_refused("{{ 'a' | zip('b') }}", "zip");
 }
 
