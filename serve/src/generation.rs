@@ -65,12 +65,13 @@ pub(crate) fn generate<W: Writer>(
     settings: &Settings,
     prompts: &[Vec<u32>],
     writer: impl Fn(usize) -> W,
-    mut emit: impl FnMut(&Exchange, usize, Value, &Usage),
+    mut emit: impl FnMut(&Exchange, usize, Value, &Usage) -> ApiResult<()>,
 ) -> ApiResult<Usage> {
     let shared = &exchange.shared.clone();
     let (model, n) = (&shared.model, settings.n);
     exchange.enqueue(prompts.len() * n)?;
-    let grammar = settings.schema.as_ref().map(|schema| model.grammars()?.compile(schema)).transpose()?;
+    let grammar =
+        settings.schema.as_ref().map(|schema| model.grammars()?.compile(schema, &exchange.client)).transpose()?;
 
     let (reports, inbox) = mpsc::channel();
     let (mut choices, mut sequences) = (Vec::new(), Vec::new());
@@ -130,11 +131,12 @@ pub(crate) fn generate<W: Writer>(
         }
         if !part["finish_reason"].is_null() {
             choices[index] = None;
+            exchange.dequeue();
         }
         if grammar.is_some() {
             let _ = shared.commands.send(Command::Wake);
         }
-        emit(exchange, index, part, &usage);
+        emit(exchange, index, part, &usage)?;
     }
     Ok(usage)
 }
@@ -142,6 +144,7 @@ pub(crate) fn generate<W: Writer>(
 impl<'a, W: Writer> Choice<'a, W> {
     fn piece(&mut self, tokenizer: &'a Tokenizer, settings: &Settings, token: Option<Chosen>) -> ApiResult<Piece> {
         let (mut text, mut end) = (String::new(), Some(FinishReason::Length));
+        let offset = self.chars + self.text.held()?.chars().count();
         if let Some(Chosen { id, finish_reason, .. }) = token {
             end = finish_reason;
             if !settings.stop_token_ids.contains(&id) {
@@ -152,10 +155,12 @@ impl<'a, W: Writer> Choice<'a, W> {
                 end = Some(FinishReason::Stop);
             }
         }
+        if self.stops.would_stop(&text, &self.text.held()?) {
+            end = Some(FinishReason::Stop);
+        }
         if end.is_some() {
             text += &std::mem::replace(&mut self.text, tokenizer.stream()).finish()?;
         }
-        let offset = self.chars;
         self.chars += text.chars().count();
         let mut text = self.stops.push(&text);
         if self.stops.has_stopped() {

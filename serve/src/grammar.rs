@@ -1,6 +1,7 @@
 //! Holds a sequence to a JSON schema. Its request's thread computes each mask, and the engine only applies it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
@@ -39,9 +40,16 @@ impl Grammars {
         Ok(Self { factory, large_schema: Mutex::new(()) })
     }
 
-    pub(crate) fn compile(&self, given: &Schema) -> ApiResult<Grammar> {
+    pub(crate) fn compile(&self, given: &Schema, client: &Weak<()>) -> ApiResult<Grammar> {
         let Schema { field, value } = given;
-        let _turn = (given.check()? > limits::SMALL_SCHEMA_BYTES as f64).then(|| self.large_schema.lock());
+        let is_large = given.check()? > limits::SMALL_SCHEMA_BYTES as f64;
+        let mut turn = None;
+        while is_large && turn.is_none() {
+            turn = self.large_schema.try_lock_for(Duration::from_millis(20));
+            if client.strong_count() == 0 {
+                return Err(ApiError::field(field, "the client has left"));
+            }
+        }
         let Value::Object(mut schema) = value.clone() else {
             return Err(ApiError::field(field, "a schema must be a JSON object"));
         };

@@ -3,7 +3,7 @@
 //! llguidance follows references by recursion, and copies a subschema for each alternative that it is combined with.
 //! It bounds neither the depth nor the bytes, and a process survives neither, so both are estimated here first.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
 
@@ -87,7 +87,10 @@ impl<'a> Walk<'a> {
         let is_root = std::ptr::eq(value, &self.schema.value);
         let (mut own, mut applied) = (Cost::LEAF, Vec::new());
         // Optional properties may be left out in any way, which takes a rule for each pair of them.
-        own.bytes += value["properties"].as_object().map_or(0.0, |all| all.len().pow(2) as f64 / 2.0 * VALUE_BYTES);
+        let required =
+            HashSet::<_>::from_iter(value["required"].as_array().into_iter().flatten().flat_map(Value::as_str));
+        let names = value["properties"].as_object().into_iter().flat_map(|all| all.keys());
+        own.bytes += names.filter(|name| !required.contains(name.as_str())).count().pow(2) as f64 / 2.0 * VALUE_BYTES;
         for (key, value) in fields {
             own.bytes += key.len() as f64;
             match (key.as_str(), value) {

@@ -58,7 +58,7 @@ pub(super) fn run(args: &ServeArgs, flags: &DeviceFlags, out: &mut Output) -> Re
 
     flags.with_context(|context| {
         let capacity = args.engine.capacity(Capacity::new(args.max_positions));
-        let mut engine = Engine::load(context, &checkpoint, &args.engine.options(flags), capacity)?;
+        let mut engine = Engine::load(context, &checkpoint, &args.engine.options(flags).share_chunks(true), capacity)?;
         let (device, positions) = (context.device_name(), engine.positions());
         let mut announced = Ok(());
         server.run(&name, checkpoint.clone(), context, &mut engine, || {

@@ -165,3 +165,23 @@ fn a_costly_template_or_schema_ends_only_its_own_request() {
     ask(json!({"type": "array", "minItems": 1_000_000_000_u32})).json();
     server.post(COMPLETIONS, &json!({"prompt": "a"})).json();
 }
+
+#[test]
+fn what_would_be_lost_or_take_too_much_memory_is_refused() {
+    let server = Server::start(&[]);
+    let many = json!({"prompt": "a", "n": 128, "logprobs": 20, "max_tokens": 200});
+    server.post(COMPLETIONS, &many).assert_error(400, "at most 97");
+    server.post(COMPLETIONS, &json!({"prompt": "a", "frequency_penalty": -3e38})).assert_error(400, "frequency");
+    let format = json!({"type": "json_schema", "json_schema": {"schema": {}, "extra": 1}});
+    server.post(COMPLETIONS, &json!({"prompt": "a", "response_format": format})).assert_error(400, "extra");
+    for (field, value) in [("tool_calls", json!([{"function": {"name": "f"}}])), ("prefix", json!(true))] {
+        server.post(CHAT, &json!({"messages": [{"role": "assistant", field: value}]})).assert_error(400, field);
+    }
+}
+
+#[test]
+fn a_stop_string_may_spell_a_special_token() {
+    let server = Server::start(&[]);
+    let request = json!({"prompt": "a", "logit_bias": {"1": 100}, "ignore_eos": true, "stop": "<s>"});
+    assert_eq!(server.post(COMPLETIONS, &request).json()["usage"]["completion_tokens"], 1);
+}

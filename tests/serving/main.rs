@@ -3,6 +3,7 @@
 
 mod chat;
 mod completions;
+mod connections;
 mod guards;
 mod life;
 mod server;

@@ -29,6 +29,7 @@ pub(crate) fn chat(exchange: &mut Exchange, mut fields: Fields) -> ApiResult<Opt
     if settings.schema.is_some() && tools.choice != ToolChoice::None {
         return Err(fields.error("response_format", "cannot go with tools, unless `tool_choice` is none"));
     }
+    settings.limit_logprobs(model, settings.n, limit.is_some())?;
     fields.finish()?;
 
     let prompt = encode(model, conversation)?;

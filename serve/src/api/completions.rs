@@ -18,7 +18,8 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 pub(crate) fn completions(exchange: &mut Exchange, mut fields: Fields) -> ApiResult<Option<Value>> {
     let model = &exchange.shared.clone().model;
     let given = list_prompts(fields.require("prompt")?);
-    let max_tokens = fields.take("max_tokens")?.or(model.defaults.max_new_tokens).unwrap_or(DEFAULT_MAX_TOKENS);
+    let asked = fields.take("max_tokens")?;
+    let max_tokens = asked.or(model.defaults.max_new_tokens).unwrap_or(DEFAULT_MAX_TOKENS);
     let mut settings = Settings::take(&mut fields, model, max_tokens)?;
     let (echo, add_special_tokens) = (fields.flag("echo")?, fields.take("add_special_tokens")?.unwrap_or(true));
     settings.logprobs = fields.count("logprobs", 0..=limits::TOP_LOGPROBS)?;
@@ -31,6 +32,7 @@ pub(crate) fn completions(exchange: &mut Exchange, mut fields: Fields) -> ApiRes
             format_args!("the prompts times `n` may be at most {}", limits::CHOICES),
         ));
     }
+    settings.limit_logprobs(model, given.len() * settings.n, asked.is_some())?;
     let prompts: Vec<_> =
         given.iter().map(|prompt| ids_of(model, prompt, add_special_tokens)).collect::<ApiResult<_>>()?;
     let logprobs = prompts.iter().map(Vec::len).sum::<usize>() * settings.n * (settings.logprobs.unwrap_or(0) + 1);

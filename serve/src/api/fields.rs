@@ -26,8 +26,9 @@ const IGNORED: [&str; 10] = [
 /// Fields that are not implemented, each with the value at which it changes nothing.
 fn neutral_values() -> Value {
     json!({
-        "best_of": 1, "functions": [], "include_stop_str_in_output": false, "length_penalty": 1, "min_tokens": 0,
-        "modalities": ["text"], "skip_special_tokens": true, "suffix": "", "typical_p": 1, "use_beam_search": false,
+        "best_of": 1, "echo": false, "functions": [], "include_stop_str_in_output": false, "length_penalty": 1,
+        "min_tokens": 0, "modalities": ["text"], "skip_special_tokens": true, "suffix": "", "typical_p": 1,
+        "use_beam_search": false,
     })
 }
 

@@ -57,11 +57,19 @@ fn message(path: &str, value: Value, template: &str) -> ApiResult<Value> {
     };
     let mut message = json!({"role": role, "content": content});
     if let Some(calls) = fields.take::<Vec<Value>>("tool_calls")?.filter(|calls| !calls.is_empty()) {
+        if !template.contains("tool_calls") {
+            return Err(
+                fields.error("tool_calls", "would be lost, since this model's chat template does not read them")
+            );
+        }
         let read = |(index, call)| tool_call(Fields::of(&format!("{path}.tool_calls[{index}]"), call)?);
         message["tool_calls"] = calls.into_iter().enumerate().map(read).collect::<ApiResult<_>>()?;
     }
     if let Some(name) = ["audio", "function_call"].into_iter().find(|name| fields.value(name).is_some()) {
         return Err(fields.error(name, "is not supported"));
+    }
+    if !template.contains("prefix") && fields.flag("prefix")? {
+        return Err(fields.error("prefix", "is not supported; use `continue_final_message`"));
     }
     for (name, value) in fields.into_rest().into_iter().filter(|(_, value)| !value.is_null()) {
         message[name] = value;

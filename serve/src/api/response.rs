@@ -37,12 +37,13 @@ pub(super) fn respond<W: Writer>(
     let usage = generate(exchange, settings, prompts, writer, |exchange, index, mut part, usage| {
         part["index"] = index.into();
         match settings.stream {
-            Some(stream) => exchange.send(&envelope(vec![part], stream.usage_throughout.then_some(usage))),
+            Some(stream) => exchange.send(&envelope(vec![part], stream.usage_throughout.then_some(usage)))?,
             None => join(&mut choices[index], part),
         }
+        Ok(())
     })?;
     if settings.stream.is_some_and(|stream| stream.usage_at_end) {
-        exchange.send(&envelope(Vec::new(), Some(&usage)));
+        exchange.send(&envelope(Vec::new(), Some(&usage)))?;
     }
     Ok(settings.stream.is_none().then(|| envelope(choices, Some(&usage))))
 }

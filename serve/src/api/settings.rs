@@ -47,15 +47,18 @@ struct Sampler {
 impl Settings {
     /// The endpoint has read `max_tokens`, and sets what concerns log-probs.
     pub(super) fn take(fields: &mut Fields, model: &Model, max_tokens: usize) -> ApiResult<Self> {
-        let stop_token_ids: Vec<u32> = fields.take("stop_token_ids")?.unwrap_or_default();
+        let mut stop_token_ids: Vec<u32> = fields.take("stop_token_ids")?.unwrap_or_default();
         check_listed(model, "stop_token_ids", &stop_token_ids)?;
+        let stop = stop_strings(fields)?;
+        // A special token has no text in an answer, so its spelling would never be found there.
+        stop_token_ids.extend(stop.iter().filter_map(|text| model.tokenizer().special_id(text)));
         let salt: Option<String> = fields.take("cache_salt")?;
         check_words("cache_salt", salt.as_slice())?;
         Ok(Self {
             n: fields.count("n", 1..=limits::CHOICES)?.unwrap_or(1),
             max_tokens,
             stream: stream_options(fields)?,
-            stop: stop_strings(fields)?,
+            stop,
             stop_token_ids,
             schema: response_format(fields)?,
             logprobs: None,
@@ -67,6 +70,18 @@ impl Settings {
             logit_bias: logit_bias(fields, model)?,
             salt,
         })
+    }
+
+    /// Holds the log-probs of so many `choices` to their limit. With no length asked for, it shortens them to fit.
+    pub(super) fn limit_logprobs(&mut self, model: &Model, choices: usize, is_asked_for: bool) -> ApiResult<()> {
+        let Some(top) = self.logprobs.filter(|_| self.stream.is_none()) else { return Ok(()) };
+        let most = limits::ANSWER_LOGPROBS / (choices * (top + 1));
+        if is_asked_for && self.max_tokens.min(model.positions) > most {
+            let problem = format_args!("may be at most {most} with these log-probs, unless the answer is streamed");
+            return Err(ApiError::field("max_tokens", problem));
+        }
+        self.max_tokens = self.max_tokens.min(most);
+        Ok(())
     }
 
     /// The engine's request for the `choice`th continuation of `prompt`.
@@ -132,7 +147,15 @@ fn penalties(fields: &mut Fields, model: &Model) -> ApiResult<Penalties> {
     let penalties = Penalties::default().repetition(repetition).map_err(naming("repetition_penalty"))?;
     let presence = fields.take("presence_penalty")?.or(model.defaults.presence_penalty).unwrap_or(0.0);
     let penalties = penalties.presence(presence).map_err(naming("presence_penalty"))?;
-    penalties.frequency(fields.take("frequency_penalty")?.unwrap_or(0.0)).map_err(naming("frequency_penalty"))
+    let frequency = fields.take("frequency_penalty")?.or(model.defaults.frequency_penalty).unwrap_or(0.0);
+    // Far beyond any use, they would overflow the logits.
+    if !(0.01..=100.0).contains(&repetition) {
+        return Err(fields.error("repetition_penalty", "must be from 0.01 to 100"));
+    }
+    match [("presence_penalty", presence), ("frequency_penalty", frequency)].into_iter().find(|it| it.1.abs() > 100.0) {
+        Some((name, _)) => Err(fields.error(name, "must be from -100 to 100")),
+        None => penalties.frequency(frequency).map_err(naming("frequency_penalty")),
+    }
 }
 
 fn logit_bias(fields: &mut Fields, model: &Model) -> ApiResult<Vec<(u32, f32)>> {
@@ -175,7 +198,10 @@ fn response_format(fields: &mut Fields) -> ApiResult<Option<Schema>> {
         "json_object" => Some(json!({"type": "object"})),
         "json_schema" => {
             let mut named = format.object("json_schema")?.ok_or_else(|| format.error("json_schema", "is required"))?;
-            Some(named.require("schema")?)
+            let schema = named.require("schema")?;
+            // The answer follows the schema strictly either way.
+            ["name", "description", "strict"].into_iter().for_each(|label| drop(named.value(label)));
+            named.finish().map(|()| Some(schema))?
         }
         _ => return Err(format.error("type", "must be text, json_object or json_schema")),
     };

@@ -86,8 +86,8 @@ impl Tools {
     /// The calls between `<tool_call>` and its end: a JSON object, a list of them, or Qwen3.5's tags.
     pub(super) fn parse(&self, text: &str) -> Option<Vec<Call>> {
         let call = |value: &Value| {
-            let arguments = match &value["arguments"] {
-                Value::Null => Map::new(),
+            let arguments = match value.get("arguments").or(value.get("parameters")).unwrap_or(&Value::Null) {
+                Value::Null if value.as_object()?.keys().all(|key| key == "name" || key == "arguments") => Map::new(),
                 Value::String(text) => serde_json::from_str(text).ok()?,
                 other => other.as_object()?.clone(),
             };
@@ -110,10 +110,12 @@ impl Tools {
             let (value, after) = after.split_once("</parameter>")?;
             let value = value.strip_prefix('\n').unwrap_or(value);
             let value = value.strip_suffix('\n').unwrap_or(value);
-            let is_text =
-                function.is_some_and(|function| function["parameters"]["properties"][key]["type"] == "string");
+            let allows = |kind| {
+                function.is_some_and(|it| allows(&it["parameters"], &it["parameters"]["properties"][key], kind, 3))
+            };
             let parsed = match value {
-                _ if is_text => None,
+                "null" | "None" if allows("null") => Some(Value::Null),
+                _ if allows("string") => None,
                 "True" | "False" => Some((value == "True").into()),
                 _ => serde_json::from_str(value).ok(),
             };
@@ -122,6 +124,15 @@ impl Tools {
         }
         Some(Call { name: name.to_owned(), arguments })
     }
+}
+
+/// Whether `schema` names the type `kind`, itself or within `depth` references and alternatives.
+fn allows(root: &Value, schema: &Value, kind: &str, depth: usize) -> bool {
+    let target = schema["$ref"].as_str().and_then(|target| root.pointer(target.strip_prefix('#')?));
+    let alternatives = ["anyOf", "oneOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten();
+    schema["type"] == kind
+        || schema["type"].as_array().is_some_and(|kinds| kinds.contains(&kind.into()))
+        || depth > 0 && target.into_iter().chain(alternatives.take(8)).any(|inner| allows(root, inner, kind, depth - 1))
 }
 
 /// Points the references of a schema at `root`, where it now lies inside another.
@@ -135,5 +146,28 @@ fn rebase(schema: &mut Value, root: &str) {
         Value::Array(items) => items.iter_mut().for_each(|item| rebase(item, root)),
         Value::Object(fields) => fields.values_mut().for_each(|field| rebase(field, root)),
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn arguments_keep_the_types_of_their_schema_and_are_never_dropped() {
+        let optional = json!({"anyOf": [{"$ref": "#/$defs/Zip"}, {"type": "null"}]});
+        let properties =
+            json!({"a": {"type": ["string", "null"]}, "b": optional, "c": optional, "d": {"type": "integer"}});
+        let parameters = json!({"properties": properties, "$defs": {"Zip": {"type": "string"}}});
+        let listed = vec![json!({"function": {"name": "f", "parameters": parameters}})];
+        let tools = Tools { listed, choice: ToolChoice::Auto, parallel: true };
+        let arguments = |text: &str| tools.parse(text).map(|mut calls| Value::Object(calls.remove(0).arguments));
+
+        let tags = [("a", "1"), ("b", "2"), ("c", "null"), ("d", "3")]
+            .map(|(key, value)| format!("<parameter={key}>{value}</parameter>"));
+        let found = arguments(&format!("<function=f>{}</function>", tags.concat()));
+        assert_eq!(found, Some(json!({"a": "1", "b": "2", "c": null, "d": 3})));
+        assert_eq!(arguments(r#"{"name": "f", "parameters": {"d": 1}}"#), Some(json!({"d": 1})));
+        assert_eq!(arguments(r#"{"name": "f", "d": 1}"#), None);
     }
 }

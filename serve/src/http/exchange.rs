@@ -22,8 +22,16 @@ pub(super) type Endpoint = fn(&mut Exchange, Fields) -> ApiResult<Option<Value>>
 
 enum Part {
     Whole(String),
-    Event(String),
+    Event(Event),
     Failed(ApiError),
+}
+
+/// An event, and what it holds until its client takes it.
+#[derive(Default)]
+struct Event {
+    data: String,
+    _bytes: Option<OwnedSemaphorePermit>,
+    _place_in_backlog: Arc<()>,
 }
 
 /// Admits requests.
@@ -32,6 +40,8 @@ pub(super) struct Gate {
     shared: Arc<Shared>,
     queue: Arc<Semaphore>,
     large_bodies: Arc<Semaphore>,
+    arriving_bytes: Arc<Semaphore>,
+    unsent_bytes: Arc<Semaphore>,
 }
 
 /// A request as its thread sees it.
@@ -40,27 +50,42 @@ pub(crate) struct Exchange {
     pub arrived: Instant,
     /// Dead once the client has left.
     pub client: Weak<()>,
-    /// Unbounded, so that a slow reader holds no thread and no place in the queue. An answer's own limits bound it.
+    /// Unbounded, so that a slow reader holds no thread and no place in the queue. `unsent_bytes` bounds it.
     parts: mpsc::UnboundedSender<Part>,
+    unsent_bytes: Arc<Semaphore>,
+    /// Has a clone in each event that waits.
+    backlog: Arc<()>,
     places: OwnedSemaphorePermit,
     large_body: Option<OwnedSemaphorePermit>,
 }
 
 impl Gate {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        let queue = Arc::new(Semaphore::new(shared.options.max_queue));
-        Self { shared, queue, large_bodies: Arc::new(Semaphore::new(limits::LARGE_BODIES)) }
+        let sizes = [shared.options.max_queue, limits::LARGE_BODIES, limits::BUFFERED_BYTES, limits::BUFFERED_BYTES];
+        let [queue, large_bodies, arriving_bytes, unsent_bytes] = sizes.map(|size| Arc::new(Semaphore::new(size)));
+        Self { shared, queue, large_bodies, arriving_bytes, unsent_bytes }
     }
 
     pub(super) async fn answer(self, request: Request, endpoint: Endpoint) -> ApiResult<Response> {
         let arrived = Instant::now();
         let late = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time");
-        let (body, large_body) =
+        let (body, room) =
             tokio::time::timeout(limits::PATIENCE, self.read(request.into_body())).await.map_err(late)??;
-        let places = self.queue.try_acquire_owned().map_err(|_| queue_is_full(&self.shared))?;
+        let large_body = if room.is_some() { self.large_bodies.clone().acquire_owned().await.ok() } else { None };
+        drop(room);
+        let places = self.queue.clone().try_acquire_owned().map_err(|_| queue_is_full(&self.shared))?;
         let (client, (parts, mut answer)) = (Arc::new(()), mpsc::unbounded_channel());
-        let exchange =
-            Exchange { shared: self.shared, arrived, client: Arc::downgrade(&client), parts, places, large_body };
+        let (Self { shared, unsent_bytes, .. }, backlog) = (self, Arc::default());
+        let exchange = Exchange {
+            shared,
+            arrived,
+            client: Arc::downgrade(&client),
+            parts,
+            unsent_bytes,
+            backlog,
+            places,
+            large_body,
+        };
         tokio::task::spawn_blocking(move || exchange.run(body, endpoint));
 
         // Nothing is sent before the first token, so that a failure until then has its own status.
@@ -75,7 +100,7 @@ impl Gate {
         });
         let events = stream::iter([first]).chain(rest).map(|part| {
             Ok::<_, Infallible>(match part {
-                Part::Whole(data) | Part::Event(data) => format!("data: {data}\n\n"),
+                Part::Whole(data) | Part::Event(Event { data, .. }) => format!("data: {data}\n\n"),
                 Part::Failed(error) => format!("data: {}\n\n", error.to_json()),
             })
         });
@@ -83,6 +108,7 @@ impl Gate {
         Ok((headers, Body::from_stream(events)).into_response())
     }
 
+    /// The body, and for a large one its share of the bytes that may be arriving.
     async fn read(&self, body: Body) -> ApiResult<(Vec<u8>, Option<OwnedSemaphorePermit>)> {
         let check = |bytes: u64| match bytes > limits::BODY_BYTES as u64 {
             true => Err(ApiError::new(
@@ -92,15 +118,19 @@ impl Gate {
             false => Ok(()),
         };
         check(body.size_hint().lower())?;
-        let (mut bytes, mut turn, mut chunks) = (Vec::new(), None, body.into_data_stream());
+        let (mut bytes, mut room, mut chunks) = (Vec::new(), None::<OwnedSemaphorePermit>, body.into_data_stream());
         while let Some(chunk) = chunks.next().await {
             bytes.extend_from_slice(&chunk.map_err(|_| ApiError::new(StatusCode::BAD_REQUEST, "the body is cut off"))?);
             check(bytes.len() as u64)?;
-            if bytes.len() > limits::SMALL_BODY_BYTES && turn.is_none() {
-                turn = self.large_bodies.clone().acquire_owned().await.ok();
+            if bytes.len() > limits::SMALL_BODY_BYTES {
+                let more = bytes.len() - room.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+                let busy = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many large bodies are arriving");
+                let mut all = self.arriving_bytes.clone().try_acquire_many_owned(more as u32).map_err(busy)?;
+                room.into_iter().for_each(|earlier| all.merge(earlier));
+                room = Some(all);
             }
         }
-        Ok((bytes, turn))
+        Ok((bytes, room))
     }
 }
 
@@ -110,7 +140,7 @@ impl Exchange {
         let last = match catch_unwind(work).unwrap_or_else(|_| Err(ApiError::internal("the request ended in a panic")))
         {
             Ok(Some(whole)) => Part::Whole(whole.to_string()),
-            Ok(None) => Part::Event("[DONE]".to_owned()),
+            Ok(None) => Part::Event(Event { data: "[DONE]".to_owned(), ..Event::default() }),
             Err(error) => Part::Failed(error),
         };
         // A client that has its answer must find its place free.
@@ -130,9 +160,22 @@ impl Exchange {
         Ok(())
     }
 
+    /// Gives up the place of a sequence that has ended. The last place is the thread's.
+    pub(crate) fn dequeue(&mut self) {
+        if self.places.num_permits() > 1 {
+            drop(self.places.split(1));
+        }
+    }
+
     /// Sends one event of a stream. A client that has left is noticed by [`Self::client`].
-    pub(crate) fn send(&self, event: &Value) {
-        let _ = self.parts.send(Part::Event(event.to_string()));
+    pub(crate) fn send(&self, event: &Value) -> ApiResult<()> {
+        let data = event.to_string();
+        let bytes = self.unsent_bytes.clone().try_acquire_many_owned(data.len().try_into().unwrap_or(u32::MAX)).ok();
+        if bytes.is_none() && Arc::strong_count(&self.backlog) > limits::FEW_EVENTS {
+            return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the client reads its stream too slowly"));
+        }
+        let _ = self.parts.send(Part::Event(Event { data, _bytes: bytes, _place_in_backlog: self.backlog.clone() }));
+        Ok(())
     }
 }
 

@@ -1,21 +1,21 @@
 //! Connections, from the first one to the server's end.
 
 use std::io;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Runtime};
 use tokio::sync::{Semaphore, watch};
-use tokio::time::{Sleep, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
+use super::socket::Socket;
 use crate::worker::Command;
 use crate::{Shared, limits};
 
@@ -97,15 +97,16 @@ async fn accept(listener: TcpListener, router: Router, closing: &watch::Sender<(
 }
 
 /// An error here is the client's, and ends only its connection.
-async fn converse(stream: TcpStream, router: Router, mut closing: watch::Receiver<()>) {
+async fn converse(mut stream: TcpStream, router: Router, mut closing: watch::Receiver<()>) {
     let _ = stream.set_nodelay(true);
-    let mut socket = Socket { stream, stalled: None };
     {
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(limits::PATIENCE).max_buf_size(limits::HEAD_BYTES);
-        let mut connection = pin!(http.serve_connection(TokioIo::new(&mut socket), TowerToHyperService::new(router)));
+        let mut connection =
+            pin!(http.serve_connection(TokioIo::new(Socket::new(&stream)), TowerToHyperService::new(router)));
         tokio::select! {
             _ = &mut connection => {}
+            () = left(&stream) => {}
             _ = closing.changed() => {
                 connection.as_mut().graceful_shutdown();
                 let _ = connection.await;
@@ -115,9 +116,10 @@ async fn converse(stream: TcpStream, router: Router, mut closing: watch::Receive
     drop(closing);
     // To close with bytes unread would reset the connection, and the client could lose the refusal of those bytes.
     let discard = async {
+        let _ = stream.shutdown().await;
         let mut unread = vec![0; limits::HEAD_BYTES];
-        while socket.stream.readable().await.is_ok() {
-            match socket.stream.try_read(&mut unread) {
+        while stream.readable().await.is_ok() {
+            match stream.try_read(&mut unread) {
                 Ok(1..) => tokio::task::yield_now().await,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 _ => break,
@@ -127,35 +129,15 @@ async fn converse(stream: TcpStream, router: Router, mut closing: watch::Receive
     let _ = timeout(LINGER, discard).await;
 }
 
-/// A stream whose writes fail once the client has taken nothing for too long.
-struct Socket {
-    stream: TcpStream,
-    stalled: Option<Pin<Box<Sleep>>>,
-}
-
-impl AsyncRead for Socket {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
-    }
-}
-
-impl AsyncWrite for Socket {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write(context, bytes);
-        if written.is_ready() {
-            self.stalled = None;
-            return written;
+/// Ends once the client has closed its side. hyper stops looking for that while it holds bytes that follow a request.
+async fn left(stream: &TcpStream) {
+    loop {
+        let is_closed = stream.ready(Interest::READABLE).await.map_or(true, |ready| ready.is_read_closed());
+        // hyper has its turn, to read what has come or to send a quick answer.
+        sleep(Duration::from_millis(20)).await;
+        if is_closed {
+            return;
         }
-        ready!(self.stalled.get_or_insert_with(|| Box::pin(sleep(limits::PATIENCE))).as_mut().poll(context));
-        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }
 

@@ -3,6 +3,7 @@
 mod exchange;
 mod guard;
 mod listener;
+mod socket;
 
 use std::sync::Arc;
 
