@@ -45,7 +45,7 @@ TEMPLATES = [
     "{{ {'b': 1, 'a': 2} | reverse | list }}{{ 'abc' | reverse }}{{ strftime_now('%Z|%z|%%z') }}",
     "{% for s in ['', ' ', 'a1', 'A B', '12', 'Ab', 'é '] %}{{ [s.isspace(), s.isdigit(), "
     "s.isalpha(), s.isalnum(), s.islower(), s.isupper(), s is lower, s is upper] }}{% endfor %}",
-    "{% set s = \"it's a-b c_d 3rd (éX)\" %}{{ s | title }}|{{ s.title() }}|{{ s.capitalize() }}",
+    '{% set s = "it\'s a-b c_d 3rd (éX)" %}{{ s | title }}|{{ s.title() }}|{{ s.capitalize() }}',
     "{% set s = 'a\\rb\\r\\n\\nc\\u2028d\\n' %}{{ s.splitlines() }}{{ s.splitlines(true) }}",
     "{% set s = ' a b  c ' %}{{ s.split() }}{{ s.split(none, 1) }}{{ s.split(' ', 2) }}",
     "{{ ['a', 'B'] | max }}{{ ['b', 'A', 'a'] | min }}{{ [3, 1.5] | min }}{{ [] | max }}",
