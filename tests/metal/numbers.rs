@@ -49,7 +49,7 @@ fn one_nan_in_a_weight_ends_greedy_decoding() {
     for (model, tensor) in [
         ("tiny-mistral", "model.layers.0.mlp.down_proj.weight"),
         ("tiny-mistral", "lm_head.weight"),
-        ("tiny-qwen3-moe", "model.layers.1.mlp.gate.weight"),
+        ("tiny-qwen3-moe", "model.layers.1.post_attention_layernorm.weight"),
     ] {
         let (source, folder) = (Path::new(FIXTURES).join(model), tempfile::tempdir().unwrap());
         let mut file = fs::read(source.join("model.safetensors")).unwrap();
