@@ -51,7 +51,9 @@ impl Usage {
 struct Choice<'a, W> {
     writer: W,
     text: TextStream<'a>,
+    /// The characters that `text` has given out, and those that it holds back.
     chars: usize,
+    held_chars: usize,
     stops: StopStrings,
     grammar: Option<Grammar>,
     scores: Vec<PromptScore>,
@@ -81,6 +83,7 @@ pub(crate) fn generate<W: Writer>(
             writer: writer(index / n),
             text: model.tokenizer().stream().after(prompt)?,
             chars: 0,
+            held_chars: 0,
             stops: StopStrings::new(settings.stop.clone())?,
             grammar: grammar.as_ref().map(Grammar::fork),
             scores: Vec::new(),
@@ -144,7 +147,7 @@ pub(crate) fn generate<W: Writer>(
 impl<'a, W: Writer> Choice<'a, W> {
     fn piece(&mut self, tokenizer: &'a Tokenizer, settings: &Settings, token: Option<Chosen>) -> ApiResult<Piece> {
         let (mut text, mut end) = (String::new(), Some(FinishReason::Length));
-        let offset = self.chars + self.text.held()?.chars().count();
+        let offset = self.chars + self.held_chars;
         if let Some(Chosen { id, finish_reason, .. }) = token {
             end = finish_reason;
             if !settings.stop_token_ids.contains(&id) {
@@ -155,7 +158,9 @@ impl<'a, W: Writer> Choice<'a, W> {
                 end = Some(FinishReason::Stop);
             }
         }
-        if self.stops.would_stop(&text, &self.text.held()?) {
+        let held = self.text.held()?;
+        self.held_chars = held.chars().count();
+        if self.stops.would_stop(&text, &held) {
             end = Some(FinishReason::Stop);
         }
         if end.is_some() {

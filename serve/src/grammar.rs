@@ -8,7 +8,7 @@ use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTr
 use llguidance::{Matcher, ParserFactory};
 use opsel_models::Constraint;
 use opsel_ops::Error;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use serde_json::{Value, json};
 
 use crate::error::{ApiError, ApiResult};
@@ -43,13 +43,8 @@ impl Grammars {
     pub(crate) fn compile(&self, given: &Schema, client: &Weak<()>) -> ApiResult<Grammar> {
         let Schema { field, value } = given;
         let is_large = given.check()? > limits::SMALL_SCHEMA_BYTES as f64;
-        let mut turn = None;
-        while is_large && turn.is_none() {
-            turn = self.large_schema.try_lock_for(Duration::from_millis(20));
-            if client.strong_count() == 0 {
-                return Err(ApiError::field(field, "the client has left"));
-            }
-        }
+        let has_left = || ApiError::field(field, "the client has left");
+        let _turn = is_large.then(|| take_turn(&self.large_schema, client).ok_or_else(has_left)).transpose()?;
         let Value::Object(mut schema) = value.clone() else {
             return Err(ApiError::field(field, "a schema must be a JSON object"));
         };
@@ -59,6 +54,12 @@ impl Grammars {
         let mut grammar = Grammar { field, matcher, mask: Mask::default() };
         grammar.update_mask().map(|()| grammar)
     }
+}
+
+/// Waits for `lock`, unless the client leaves.
+fn take_turn<'a>(lock: &'a Mutex<()>, client: &Weak<()>) -> Option<MutexGuard<'a, ()>> {
+    let tries = std::iter::repeat_with(|| lock.try_lock_for(Duration::from_millis(20)));
+    tries.take_while(|_| client.strong_count() > 0).flatten().next()
 }
 
 /// One sequence's place in a schema.
@@ -131,5 +132,24 @@ impl Constraint for Mask {
     fn accept(&self, _: u32) -> opsel_ops::Result<()> {
         *self.0.lock() = None;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_schema_whose_client_has_left_neither_waits_nor_takes_a_turn() {
+        let (lock, client) = (Mutex::new(()), Arc::new(()));
+        let (watched, turn) = (Arc::downgrade(&client), take_turn(&lock, &Arc::downgrade(&client)));
+        assert!(turn.is_some());
+        std::thread::scope(|scope| {
+            let waiting = scope.spawn(|| take_turn(&lock, &watched).is_some());
+            drop(client);
+            assert!(!waiting.join().unwrap());
+        });
+        drop(turn);
+        assert!(take_turn(&lock, &watched).is_none());
     }
 }

@@ -8,11 +8,11 @@ pub(crate) const SMALL_BODY_BYTES: usize = 64 << 10;
 pub(crate) const LARGE_BODIES: usize = 8;
 /// For all such bodies that are still arriving, and as much again for all events that clients have not yet taken.
 pub(crate) const BUFFERED_BYTES: usize = 256 << 20;
-/// A stream that is no further behind than this goes on even when those bytes are used up.
+/// A stream may fall this much further behind when those bytes are used up.
 pub(crate) const FEW_EVENTS: usize = 64;
 pub(crate) const HEAD_BYTES: usize = 64 << 10;
 pub(crate) const CONNECTIONS: usize = 4096;
-/// For a request's head to arrive, for its body, and for a client to take any byte of its answer.
+/// For a request's head to arrive, for its body, for a large body's turn, and for a client to take any byte.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Prompts times `n`.

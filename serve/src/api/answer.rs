@@ -129,7 +129,9 @@ mod tests {
                 all.content += &sorted.content;
                 all.calls.extend(sorted.calls);
             }
-            let calls = Vec::from_iter(all.calls.iter().map(|call| json!([call.name, call.arguments])));
+            let calls = Vec::from_iter(
+                all.calls.iter().map(|call| json!([call.name, call.arguments.parse::<Value>().unwrap()])),
+            );
             assert_eq!(json!([all.reasoning, all.content, calls]), expected, "in {} pieces", pieces.len());
         }
     }

@@ -20,8 +20,7 @@ pub(crate) fn chat(exchange: &mut Exchange, mut fields: Fields) -> ApiResult<Opt
     let tools = Tools::take(&mut fields, model)?;
     let conversation = messages::conversation(&mut fields, model, &tools)?;
     let limit = fields.count("max_completion_tokens", 1..=usize::MAX)?.or(fields.count("max_tokens", 1..=usize::MAX)?);
-    let mut settings =
-        Settings::take(&mut fields, model, limit.or(model.defaults.max_new_tokens).unwrap_or(model.positions))?;
+    let mut settings = Settings::take(&mut fields, model, limit, model.positions)?;
     settings.logprobs = match (fields.flag("logprobs")?, fields.count("top_logprobs", 0..=limits::TOP_LOGPROBS)?) {
         (false, Some(1..)) => return Err(fields.error("top_logprobs", "needs `logprobs` to be true")),
         (wanted, top) => wanted.then(|| top.unwrap_or(0)),
@@ -29,7 +28,7 @@ pub(crate) fn chat(exchange: &mut Exchange, mut fields: Fields) -> ApiResult<Opt
     if settings.schema.is_some() && tools.choice != ToolChoice::None {
         return Err(fields.error("response_format", "cannot go with tools, unless `tool_choice` is none"));
     }
-    settings.limit_logprobs(model, settings.n, limit.is_some())?;
+    settings.limit_logprobs(model, settings.n)?;
     fields.finish()?;
 
     let prompt = encode(model, conversation)?;
@@ -103,7 +102,7 @@ impl Writer for Reply<'_> {
 }
 
 fn call_to_json((Call { name, arguments }, index): (Call, usize)) -> Value {
-    let function = json!({"name": name, "arguments": Value::Object(arguments).to_string()});
+    let function = json!({"name": name, "arguments": arguments});
     json!({"index": index, "id": unique_id("call_"), "type": "function", "function": function})
 }
 

@@ -19,8 +19,7 @@ pub(crate) fn completions(exchange: &mut Exchange, mut fields: Fields) -> ApiRes
     let model = &exchange.shared.clone().model;
     let given = list_prompts(fields.require("prompt")?);
     let asked = fields.take("max_tokens")?;
-    let max_tokens = asked.or(model.defaults.max_new_tokens).unwrap_or(DEFAULT_MAX_TOKENS);
-    let mut settings = Settings::take(&mut fields, model, max_tokens)?;
+    let mut settings = Settings::take(&mut fields, model, asked, DEFAULT_MAX_TOKENS)?;
     let (echo, add_special_tokens) = (fields.flag("echo")?, fields.take("add_special_tokens")?.unwrap_or(true));
     settings.logprobs = fields.count("logprobs", 0..=limits::TOP_LOGPROBS)?;
     settings.scores_prompt = echo && settings.logprobs.is_some();
@@ -32,7 +31,7 @@ pub(crate) fn completions(exchange: &mut Exchange, mut fields: Fields) -> ApiRes
             format_args!("the prompts times `n` may be at most {}", limits::CHOICES),
         ));
     }
-    settings.limit_logprobs(model, given.len() * settings.n, asked.is_some())?;
+    settings.limit_logprobs(model, given.len() * settings.n)?;
     let prompts: Vec<_> =
         given.iter().map(|prompt| ids_of(model, prompt, add_special_tokens)).collect::<ApiResult<_>>()?;
     let logprobs = prompts.iter().map(Vec::len).sum::<usize>() * settings.n * (settings.logprobs.unwrap_or(0) + 1);

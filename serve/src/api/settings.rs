@@ -23,6 +23,7 @@ pub(crate) struct Settings {
     pub logprobs: Option<usize>,
     pub scores_prompt: bool,
     pub returns_token_ids: bool,
+    is_length_asked_for: bool,
     ignore_eos: bool,
     sampler: Sampler,
     penalties: Penalties,
@@ -45,8 +46,8 @@ struct Sampler {
 }
 
 impl Settings {
-    /// The endpoint has read `max_tokens`, and sets what concerns log-probs.
-    pub(super) fn take(fields: &mut Fields, model: &Model, max_tokens: usize) -> ApiResult<Self> {
+    /// The endpoint has read the length that is `asked` for, has a `default` one, and sets what concerns log-probs.
+    pub(super) fn take(fields: &mut Fields, model: &Model, asked: Option<usize>, default: usize) -> ApiResult<Self> {
         let mut stop_token_ids: Vec<u32> = fields.take("stop_token_ids")?.unwrap_or_default();
         check_listed(model, "stop_token_ids", &stop_token_ids)?;
         let stop = stop_strings(fields)?;
@@ -56,7 +57,8 @@ impl Settings {
         check_words("cache_salt", salt.as_slice())?;
         Ok(Self {
             n: fields.count("n", 1..=limits::CHOICES)?.unwrap_or(1),
-            max_tokens,
+            max_tokens: asked.or(model.defaults.max_new_tokens).unwrap_or(default),
+            is_length_asked_for: asked.is_some(),
             stream: stream_options(fields)?,
             stop,
             stop_token_ids,
@@ -73,10 +75,10 @@ impl Settings {
     }
 
     /// Holds the log-probs of so many `choices` to their limit. With no length asked for, it shortens them to fit.
-    pub(super) fn limit_logprobs(&mut self, model: &Model, choices: usize, is_asked_for: bool) -> ApiResult<()> {
+    pub(super) fn limit_logprobs(&mut self, model: &Model, choices: usize) -> ApiResult<()> {
         let Some(top) = self.logprobs.filter(|_| self.stream.is_none()) else { return Ok(()) };
         let most = limits::ANSWER_LOGPROBS / (choices * (top + 1));
-        if is_asked_for && self.max_tokens.min(model.positions) > most {
+        if self.is_length_asked_for && self.max_tokens.min(model.positions) > most {
             let problem = format_args!("may be at most {most} with these log-probs, unless the answer is streamed");
             return Err(ApiError::field("max_tokens", problem));
         }

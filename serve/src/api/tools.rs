@@ -1,6 +1,9 @@
 //! The tools of a request, and the calls to them that a model writes.
 
-use serde_json::{Map, Value, json};
+use std::collections::HashMap;
+
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
 
 use super::Fields;
 use crate::error::ApiResult;
@@ -25,7 +28,37 @@ pub(super) enum ToolChoice {
 #[derive(Debug, PartialEq)]
 pub(super) struct Call {
     pub name: String,
-    pub arguments: Map<String, Value>,
+    /// A JSON object, with its values as the model wrote them. To parse and print them would round long numbers.
+    pub arguments: String,
+}
+
+impl Call {
+    fn parse(text: &str) -> Option<Self> {
+        let mut fields = raw_fields(text)?;
+        let name = serde_json::from_str(fields.remove("name")?.get()).ok()?;
+        let given = fields.remove("arguments").or_else(|| fields.remove("parameters"));
+        let arguments = match given.map_or("null", RawValue::get) {
+            "null" if fields.is_empty() => "{}".to_owned(),
+            // Some models put the object inside a string.
+            json => serde_json::from_str(json).unwrap_or_else(|_| json.to_owned()),
+        };
+        raw_fields(&arguments).map(|_| Self { name, arguments: compact(&arguments) })
+    }
+}
+
+/// Valid JSON without the blanks between its parts.
+fn compact(json: &str) -> String {
+    let (mut is_in_string, mut is_escaped) = (false, false);
+    let is_kept = |&char: &char| {
+        is_in_string ^= char == '"' && !is_escaped;
+        is_escaped = char == '\\' && !is_escaped;
+        is_in_string || !char.is_whitespace()
+    };
+    json.chars().filter(is_kept).collect()
+}
+
+fn raw_fields(object: &str) -> Option<HashMap<String, &RawValue>> {
+    serde_json::from_str(object).ok()
 }
 
 impl Tools {
@@ -85,18 +118,9 @@ impl Tools {
 
     /// The calls between `<tool_call>` and its end: a JSON object, a list of them, or Qwen3.5's tags.
     pub(super) fn parse(&self, text: &str) -> Option<Vec<Call>> {
-        let call = |value: &Value| {
-            let arguments = match value.get("arguments").or(value.get("parameters")).unwrap_or(&Value::Null) {
-                Value::Null if value.as_object()?.keys().all(|key| key == "name" || key == "arguments") => Map::new(),
-                Value::String(text) => serde_json::from_str(text).ok()?,
-                other => other.as_object()?.clone(),
-            };
-            Some(Call { name: value["name"].as_str()?.to_owned(), arguments })
-        };
-        match serde_json::from_str(text) {
-            Ok(Value::Array(calls)) => calls.iter().map(call).collect(),
-            Ok(one) => Some(vec![call(&one)?]),
-            Err(_) => Some(vec![self.parse_tags(text)?]),
+        match serde_json::from_str::<Vec<&RawValue>>(text) {
+            Ok(calls) => calls.iter().map(|call| Call::parse(call.get())).collect(),
+            Err(_) => Some(vec![Call::parse(text).or_else(|| self.parse_tags(text))?]),
         }
     }
 
@@ -104,7 +128,7 @@ impl Tools {
     fn parse_tags(&self, text: &str) -> Option<Call> {
         let (name, mut rest) = text.trim().strip_prefix("<function=")?.strip_suffix("</function>")?.split_once('>')?;
         let function = self.listed.iter().map(|tool| &tool["function"]).find(|function| function["name"] == name);
-        let mut arguments = Map::new();
+        let mut arguments = Vec::new();
         while !rest.trim().is_empty() {
             let (key, after) = rest.trim_start().strip_prefix("<parameter=")?.split_once('>')?;
             let (value, after) = after.split_once("</parameter>")?;
@@ -113,16 +137,17 @@ impl Tools {
             let allows = |kind| {
                 function.is_some_and(|it| allows(&it["parameters"], &it["parameters"]["properties"][key], kind, 3))
             };
-            let parsed = match value {
-                "null" | "None" if allows("null") => Some(Value::Null),
-                _ if allows("string") => None,
-                "True" | "False" => Some((value == "True").into()),
-                _ => serde_json::from_str(value).ok(),
+            let json = match value {
+                "null" | "None" if allows("null") => "null".to_owned(),
+                _ if allows("string") => json!(value).to_string(),
+                "True" | "False" => value.to_lowercase(),
+                _ if serde_json::from_str::<&RawValue>(value).is_ok() => compact(value),
+                _ => json!(value).to_string(),
             };
-            arguments.insert(key.to_owned(), parsed.unwrap_or_else(|| value.into()));
+            arguments.push(format!("{}:{json}", json!(key)));
             rest = after;
         }
-        Some(Call { name: name.to_owned(), arguments })
+        Some(Call { name: name.to_owned(), arguments: format!("{{{}}}", arguments.join(",")) })
     }
 }
 
@@ -161,13 +186,17 @@ mod tests {
         let parameters = json!({"properties": properties, "$defs": {"Zip": {"type": "string"}}});
         let listed = vec![json!({"function": {"name": "f", "parameters": parameters}})];
         let tools = Tools { listed, choice: ToolChoice::Auto, parallel: true };
-        let arguments = |text: &str| tools.parse(text).map(|mut calls| Value::Object(calls.remove(0).arguments));
+        let arguments = |text: &str| tools.parse(text).map(|mut calls| calls.remove(0).arguments);
 
         let tags = [("a", "1"), ("b", "2"), ("c", "null"), ("d", "3")]
             .map(|(key, value)| format!("<parameter={key}>{value}</parameter>"));
         let found = arguments(&format!("<function=f>{}</function>", tags.concat()));
-        assert_eq!(found, Some(json!({"a": "1", "b": "2", "c": null, "d": 3})));
-        assert_eq!(arguments(r#"{"name": "f", "parameters": {"d": 1}}"#), Some(json!({"d": 1})));
+        assert_eq!(found, Some(json!({"a": "1", "b": "2", "c": null, "d": 3}).to_string()));
+        let found = arguments(r#"{"name": "f", "parameters": {"a": "\" \\", "d": [1, 2]}}"#);
+        assert_eq!(found, Some(json!({"a": "\" \\", "d": [1, 2]}).to_string()));
+        let long = format!(r#"{{"d":{}}}"#, u128::MAX);
+        assert_eq!(arguments(&format!(r#"{{"name": "f", "arguments": {long}}}"#)), Some(long.clone()));
+        assert_eq!(arguments(&format!("<function=f><parameter=d>{}</parameter></function>", u128::MAX)), Some(long));
         assert_eq!(arguments(r#"{"name": "f", "d": 1}"#), None);
     }
 }

@@ -13,6 +13,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
+use super::backlog::Backlog;
 use crate::api::Fields;
 use crate::error::{ApiError, ApiResult};
 use crate::{Shared, limits};
@@ -22,16 +23,12 @@ pub(super) type Endpoint = fn(&mut Exchange, Fields) -> ApiResult<Option<Value>>
 
 enum Part {
     Whole(String),
-    Event(Event),
+    /// With the room that it holds until its client takes it.
+    Event {
+        data: String,
+        _room: Option<OwnedSemaphorePermit>,
+    },
     Failed(ApiError),
-}
-
-/// An event, and what it holds until its client takes it.
-#[derive(Default)]
-struct Event {
-    data: String,
-    _bytes: Option<OwnedSemaphorePermit>,
-    _place_in_backlog: Arc<()>,
 }
 
 /// Admits requests.
@@ -50,11 +47,9 @@ pub(crate) struct Exchange {
     pub arrived: Instant,
     /// Dead once the client has left.
     pub client: Weak<()>,
-    /// Unbounded, so that a slow reader holds no thread and no place in the queue. `unsent_bytes` bounds it.
+    /// Unbounded, so that a slow reader holds no thread and no place in the queue. `backlog` bounds it.
     parts: mpsc::UnboundedSender<Part>,
-    unsent_bytes: Arc<Semaphore>,
-    /// Has a clone in each event that waits.
-    backlog: Arc<()>,
+    backlog: Backlog,
     places: OwnedSemaphorePermit,
     large_body: Option<OwnedSemaphorePermit>,
 }
@@ -71,21 +66,13 @@ impl Gate {
         let late = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time");
         let (body, room) =
             tokio::time::timeout(limits::PATIENCE, self.read(request.into_body())).await.map_err(late)??;
-        let large_body = if room.is_some() { self.large_bodies.clone().acquire_owned().await.ok() } else { None };
+        let large_body = if room.is_some() { Some(self.turn_to_parse().await?) } else { None };
         drop(room);
         let places = self.queue.clone().try_acquire_owned().map_err(|_| queue_is_full(&self.shared))?;
         let (client, (parts, mut answer)) = (Arc::new(()), mpsc::unbounded_channel());
-        let (Self { shared, unsent_bytes, .. }, backlog) = (self, Arc::default());
-        let exchange = Exchange {
-            shared,
-            arrived,
-            client: Arc::downgrade(&client),
-            parts,
-            unsent_bytes,
-            backlog,
-            places,
-            large_body,
-        };
+        let (shared, backlog) = (self.shared, Backlog::new(self.unsent_bytes));
+        let exchange =
+            Exchange { shared, arrived, client: Arc::downgrade(&client), parts, backlog, places, large_body };
         tokio::task::spawn_blocking(move || exchange.run(body, endpoint));
 
         // Nothing is sent before the first token, so that a failure until then has its own status.
@@ -100,12 +87,17 @@ impl Gate {
         });
         let events = stream::iter([first]).chain(rest).map(|part| {
             Ok::<_, Infallible>(match part {
-                Part::Whole(data) | Part::Event(Event { data, .. }) => format!("data: {data}\n\n"),
+                Part::Whole(data) | Part::Event { data, .. } => format!("data: {data}\n\n"),
                 Part::Failed(error) => format!("data: {}\n\n", error.to_json()),
             })
         });
         let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
         Ok((headers, Body::from_stream(events)).into_response())
+    }
+
+    async fn turn_to_parse(&self) -> ApiResult<OwnedSemaphorePermit> {
+        let turn = tokio::time::timeout(limits::PATIENCE, self.large_bodies.clone().acquire_owned()).await;
+        turn.ok().and_then(Result::ok).ok_or_else(too_many_large_bodies)
     }
 
     /// The body, and for a large one its share of the bytes that may be arriving.
@@ -124,8 +116,8 @@ impl Gate {
             check(bytes.len() as u64)?;
             if bytes.len() > limits::SMALL_BODY_BYTES {
                 let more = bytes.len() - room.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
-                let busy = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many large bodies are arriving");
-                let mut all = self.arriving_bytes.clone().try_acquire_many_owned(more as u32).map_err(busy)?;
+                let all = self.arriving_bytes.clone().try_acquire_many_owned(more as u32);
+                let mut all = all.map_err(|_| too_many_large_bodies())?;
                 room.into_iter().for_each(|earlier| all.merge(earlier));
                 room = Some(all);
             }
@@ -140,7 +132,7 @@ impl Exchange {
         let last = match catch_unwind(work).unwrap_or_else(|_| Err(ApiError::internal("the request ended in a panic")))
         {
             Ok(Some(whole)) => Part::Whole(whole.to_string()),
-            Ok(None) => Part::Event(Event { data: "[DONE]".to_owned(), ..Event::default() }),
+            Ok(None) => Part::Event { data: "[DONE]".to_owned(), _room: None },
             Err(error) => Part::Failed(error),
         };
         // A client that has its answer must find its place free.
@@ -170,13 +162,14 @@ impl Exchange {
     /// Sends one event of a stream. A client that has left is noticed by [`Self::client`].
     pub(crate) fn send(&self, event: &Value) -> ApiResult<()> {
         let data = event.to_string();
-        let bytes = self.unsent_bytes.clone().try_acquire_many_owned(data.len().try_into().unwrap_or(u32::MAX)).ok();
-        if bytes.is_none() && Arc::strong_count(&self.backlog) > limits::FEW_EVENTS {
-            return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the client reads its stream too slowly"));
-        }
-        let _ = self.parts.send(Part::Event(Event { data, _bytes: bytes, _place_in_backlog: self.backlog.clone() }));
+        let _room = Some(self.backlog.admit(data.len())?);
+        let _ = self.parts.send(Part::Event { data, _room });
         Ok(())
     }
+}
+
+fn too_many_large_bodies() -> ApiError {
+    ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many large bodies are arriving; try again later")
 }
 
 fn queue_is_full(shared: &Shared) -> ApiError {

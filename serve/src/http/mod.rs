@@ -1,5 +1,6 @@
 //! The routes.
 
+mod backlog;
 mod exchange;
 mod guard;
 mod listener;
