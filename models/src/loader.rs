@@ -227,10 +227,11 @@ impl<'a> Loader<'a> {
         if row.shape().rows() != 1 {
             return Err(row.error(&format!("cannot be the bias at {site}, which is one row")));
         }
+        let values = row.values();
         Ok(Bias {
             site: self.site(site)?,
-            is_finite: crate::layers::all_finite(&row.values()),
-            row: self.context.upload(&HostTensor::from_f32(row.shape(), row.values())?)?,
+            is_finite: crate::layers::all_finite(&values),
+            row: self.context.upload(&HostTensor::from_f32(row.shape(), values)?)?,
         })
     }
 

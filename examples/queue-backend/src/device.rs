@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use opsel::ops::kit::{self, Reserved};
+use opsel::ops::kit::{self, Refill, Reserved};
 use opsel::ops::replay::Recording;
 use opsel::ops::*;
 
@@ -139,9 +139,8 @@ impl Device for Queue {
     }
 
     fn upload(&self, tensor: &HostTensor) -> Result<Rc<Buffer>> {
-        let dtype = if tensor.dtype().is_float() { self.activation_dtype() } else { DType::U32 };
-        let buffer = self.allocate(tensor.shape(), dtype)?;
-        self.copy(&buffer.view, tensor)?;
+        let buffer = self.new_tensor(tensor.shape(), tensor.dtype().is_float())?;
+        self.refill(&buffer, tensor)?;
         self.sync().map(|()| buffer)
     }
 

@@ -144,13 +144,17 @@ impl Tokenizer {
     }
 
     fn ids_at_once(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let encoding = guarded(|| {
+        let encoding = self.encoding(|| {
             let pieces = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
             self.inner.post_process(self.encode_pieces(pieces)?, None, add_special_tokens)
-        });
-        let encoding = encoding
-            .map_err(|error| Error::input(format!("{}: cannot encode: {error}", self.file)).with_source(error))?;
+        })?;
         Ok(encoding.get_ids().to_vec())
+    }
+
+    /// Runs the library's stages of encoding, and names the file in their error.
+    fn encoding<T>(&self, stages: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
+        guarded(stages)
+            .map_err(|error| Error::input(format!("{}: cannot encode: {error}", self.file)).with_source(error))
     }
 
     /// Encodes normalised text, whose added tokens have been found.

@@ -12,7 +12,6 @@ use super::table::Column;
 use super::{Matrix, MatrixReport, PAGE, markdown};
 use crate::Verdict;
 use crate::file::read_text;
-use crate::verdict::require_own_providers;
 
 impl Matrix {
     /// Checks that the page follows from the evidence, that all evidence fails just where its lane's list of known
@@ -116,11 +115,10 @@ impl Matrix {
             return Ok(Err(format!("this program has no device `{}`", lane.device)));
         }
         let options = lane.options.iter().fold(given, |options, (key, value)| options.device_option(key, value));
-        let context =
-            match self.runner.open(&options).and_then(|context| require_own_providers(&context).map(|()| context)) {
-                Err(error) if error.kind() == ErrorKind::Unavailable => return Ok(Err(error.to_string())),
-                opened => opened?,
-            };
+        let context = match super::open_lane(self.runner, &options) {
+            Err(error) if error.kind() == ErrorKind::Unavailable => return Ok(Err(error.to_string())),
+            opened => opened?,
+        };
         let platform = context.info().platform;
         let is_here = lane.runs(&lane.device, &lane.options, lane.ranks(), platform)
             && evidence.as_ref().is_none_or(|stored| stored.info.platform == platform);

@@ -9,7 +9,6 @@ use serde_json::json;
 use super::plan::{self, EMBEDDED, Plan};
 use super::{Matrix, digest};
 use crate::file::{error_in, parse_versioned, unwritable, write_whole};
-use crate::verdict::require_own_providers;
 use crate::{Runner, lane_name};
 
 impl Matrix {
@@ -26,7 +25,7 @@ impl Matrix {
         if path.symlink_metadata().is_ok() {
             return Err(error_in(&path, "is there already: add a lane to it, or delete it first"));
         }
-        let name = match runner.open(options).and_then(|context| require_own_providers(&context).map(|()| context)) {
+        let name = match super::open_lane(runner, options) {
             Ok(context) => {
                 let name = lane_name(&context);
                 runner.close(&context).map(|()| name)?

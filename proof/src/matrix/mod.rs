@@ -15,7 +15,7 @@ mod table;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use opsel_ops::Result;
+use opsel_ops::{Context, ContextOptions, Result};
 use serde::Serialize;
 
 use self::evidence::Evidence;
@@ -23,6 +23,7 @@ use self::inputs::Embedded;
 use self::plan::{Lane, Plan};
 use crate::file::write_whole;
 use crate::quote::one_line;
+use crate::verdict::require_own_providers;
 use crate::{InProcess, Runner, Verdict};
 
 const PAGE: &str = "matrix.md";
@@ -106,6 +107,12 @@ impl MatrixReport {
         let (ran, not_run, not_checked, known, problems) = Default::default();
         Self { verdict: Verdict::NotGated, ran, not_run, not_checked, known, problems }
     }
+}
+
+/// Opens a device that can have a lane. Any other is unavailable.
+fn open_lane(runner: &dyn Runner, options: &ContextOptions) -> Result<Context> {
+    let context = runner.open(options)?;
+    require_own_providers(&context).map(|()| context)
 }
 
 impl fmt::Display for MatrixReport {

@@ -15,7 +15,6 @@ use crate::conform::outlive;
 use crate::file::error_in;
 use crate::quote::one_line;
 use crate::ranks::Errand;
-use crate::verdict::require_own_providers;
 use crate::{ConformOptions, Goldens, Verdict, conform, gate, lane_name};
 
 pub(super) fn require_everything_on(options: &ContextOptions) -> Result<()> {
@@ -67,8 +66,7 @@ impl Matrix {
 
     /// The lane that `options` opens here, and evidence for it that has no results yet.
     fn identify(&self, options: &ContextOptions) -> Result<(&Lane, Evidence)> {
-        let context = self.runner.open(options)?;
-        require_own_providers(&context)?;
+        let context = super::open_lane(self.runner, options)?;
         let (device, given) = (context.device_name(), options.device_options());
         let Some(lane) =
             self.plan.lanes.iter().find(|lane| lane.runs(device, given, options.rank_count(), context.info().platform))

@@ -5,6 +5,7 @@
 //! A template that looks for such a spelling would miss it, so the conversation is also rendered without breaks.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::BitOr;
 
 use aho_corasick::AhoCorasick;
 use opsel_ops::{Error, Result};
@@ -12,7 +13,7 @@ use serde_json::Value;
 use tokenizers::{OffsetReferential, OffsetType, PreTokenizer};
 
 use super::{ChatTemplate, Conversation, Message};
-use crate::text::{Tokenizer, guarded, long};
+use crate::text::{Tokenizer, long};
 
 const TOOL_TURN: [&str; 2] = ["<tool_response>", "</tool_response>"];
 
@@ -43,14 +44,17 @@ impl Markers {
     }
 
     /// Breaks each spelling in `text`, and one that it only starts: a template may put another message right after it.
-    fn break_text(&self, text: &str, with: char) -> String {
-        let mut starts: BTreeSet<_> = self.finder.find_overlapping_iter(text).map(|found| found.start()).collect();
+    fn break_text(&self, text: &mut String, with: char) -> bool {
+        let mut starts: BTreeSet<_> = self.finder.find_overlapping_iter(&*text).map(|found| found.start()).collect();
         let trimmed = text.trim_end_matches(|char: char| char.is_whitespace() || char.is_control());
         let is_begun = |start: &usize| {
             let tail = &trimmed[*start..];
             self.spellings.range(tail.to_owned()..).next().is_some_and(|spelling| spelling.starts_with(tail))
         };
         starts.extend(trimmed.char_indices().rev().take(self.longest).map(|(start, _)| start).filter(is_begun));
+        if starts.is_empty() {
+            return false;
+        }
         let mut broken = String::with_capacity(text.len());
         let mut done = 0;
         for start in starts {
@@ -59,20 +63,29 @@ impl Markers {
             broken.push(with);
             done = end;
         }
-        broken + &text[done..]
+        *text = broken + &text[done..];
+        true
     }
 
-    fn break_value(&self, value: &mut Value, with: char) {
+    /// Breaks every text in `value`, and says whether any has changed.
+    fn break_value(&self, value: &mut Value, with: char) -> bool {
         match value {
-            Value::String(text) => *text = self.break_text(text, with),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.break_value(item, with)),
+            Value::String(text) => self.break_text(text, with),
+            Value::Array(items) => self.break_values(items, with),
             Value::Object(fields) => {
-                fields.values_mut().for_each(|field| self.break_value(field, with));
-                let broken = |(key, field): (String, Value)| (self.break_text(&key, with), field);
-                *fields = std::mem::take(fields).into_iter().map(broken).collect();
+                let mut has_changed = self.break_values(fields.values_mut(), with);
+                for (mut key, field) in std::mem::take(fields) {
+                    has_changed |= self.break_text(&mut key, with);
+                    fields.insert(key, field);
+                }
+                has_changed
             }
-            _ => {}
+            _ => false,
         }
+    }
+
+    fn break_values<'a>(&self, values: impl IntoIterator<Item = &'a mut Value>, with: char) -> bool {
+        values.into_iter().map(|value| self.break_value(value, with)).fold(false, BitOr::bitor)
     }
 }
 
@@ -104,12 +117,10 @@ impl Tokenizer {
             unused.ok_or_else(|| Error::input("the conversation has every noncharacter from U+FDD0 to U+FDEF"))?;
 
         let plain = template.render_conversation(&conversation)?;
-        conversation.values_mut().for_each(|value| markers.break_value(value, with));
-        let has_break = conversation.values_mut().any(|value| value.to_string().contains(with));
-        let mut broken = match has_break {
-            true => template.render_conversation(&conversation)?.replace(&escaped(with), &with.to_string()),
-            false => plain.clone(),
-        };
+        if !markers.break_values(conversation.values_mut(), with) {
+            return Ok(ChatPrompt { tokenizer: self, markers, broken: plain, with });
+        }
+        let mut broken = template.render_conversation(&conversation)?.replace(&escaped(with), &with.to_string());
         if broken.replace(with, "") != plain {
             // The template has acted on a spelling, as one does that drops old reasoning. That is safe if none is left
             // beyond those that the template writes by itself.
@@ -135,8 +146,7 @@ impl ChatPrompt<'_> {
     pub fn encode(&self) -> Result<Vec<u32>> {
         let mut ids = if self.broken.contains(self.with) {
             long::check_uncut(self.broken.len())?;
-            guarded(|| self.encode_broken())
-                .map_err(|error| Error::input(format!("{}: cannot encode: {error}", self.tokenizer.file)))?
+            self.tokenizer.encoding(|| self.encode_broken())?
         } else {
             self.tokenizer.encode_bare(&self.broken)?
         };
