@@ -37,6 +37,9 @@ FIRST_TOKEN = "Median first token, s"
 GAP = "99th percentile between tokens while prompts arrive, s"
 WORST_GAP = "Longest time between tokens while prompts arrive, s"
 DECODE = "Decoding with one client, tokens/s"
+# Two seconds after a large process ends, a virtual machine may hand the freed memory back to its
+# host, which slows whatever runs then by a tenth.
+SETTLING_SECONDS = 4
 
 Figures = dict[str, float]
 
@@ -147,12 +150,24 @@ def llama_server(args: argparse.Namespace, setting: str) -> Iterator[Server]:
             process.terminate()
 
 
-def against_bench(args: argparse.Namespace, client: Client) -> float:
-    """The server's speed with one client over that of `opsel bench`, one after the other."""
+def bench(args: argparse.Namespace) -> float:
     command = [args.opsel, "bench", args.model, "--prefill", 0, "--decode", args.output_tokens]
     command += ["--threads", args.threads, "--repetitions", 1, "--json"]
     report = json.loads(subprocess.check_output([str(word) for word in command]))
-    return client.alone() / report["decode"]["tokens_per_second"]
+    time.sleep(SETTLING_SECONDS)
+    return float(report["decode"]["tokens_per_second"])
+
+
+def against_bench(args: argparse.Namespace, client: Client) -> list[float]:
+    """The server's speed with one client over that of `opsel bench`, in alternating order."""
+    ratios = []
+    for pair in range(args.pairs):
+        if pair % 2:
+            served, alone = client.alone(), bench(args)
+        else:
+            alone, served = bench(args), client.alone()
+        ratios.append(served / alone)
+    return ratios
 
 
 def median_of(rounds: list[Figures]) -> Figures:
@@ -185,6 +200,7 @@ def main() -> None:
         ("--long-prompt-tokens", 512),
         ("--prefill-chunk", 128),
         ("--rounds", 1),
+        ("--pairs", 4),
     ]:
         parser.add_argument(flag, type=int, default=default, help="default: %(default)s")
     args = parser.parse_args()
@@ -193,14 +209,14 @@ def main() -> None:
 
     flags = ["--threads", args.threads, "--prefill-chunk", args.prefill_chunk]
     flags += ["--max-positions", positions(args)]
-    ours, bench = list[Figures](), list[float]()
+    ours, ratios = list[Figures](), list[float]()
     peers: dict[str, list[Figures]] = {setting: [] for setting in args.peer or PEER_SETTINGS}
     for _ in range(args.rounds):
         with serve(args.opsel, args.model, [str(flag) for flag in flags]) as server:
             words = server.json("/tokenize", {"prompt": TEXT, "add_special_tokens": False})
             client = Client(server, args, words["tokens"])
             ours.append(client.measure())
-            bench += [against_bench(args, client) for _ in range(3)]
+            ratios += against_bench(args, client)
             if not server.json("/proof")["holds"]:
                 sys.exit("opsel's proof does not hold")
         print("opsel", ours[-1], file=sys.stderr)
@@ -210,7 +226,7 @@ def main() -> None:
             print("llama-server", setting, rounds[-1], file=sys.stderr)
 
     report(median_of(ours), {setting: median_of(rounds) for setting, rounds in peers.items()})
-    spread = f"{statistics.median(bench):.2f} ({min(bench):.2f} to {max(bench):.2f})"
+    spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
     print(f"\nWith one client, decoding is {spread} times as fast as in `opsel bench`.")
 
 
