@@ -226,7 +226,7 @@ def main() -> None:
             print("llama-server", setting, rounds[-1], file=sys.stderr)
 
     report(median_of(ours), {setting: median_of(rounds) for setting, rounds in peers.items()})
-    spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    spread = f"{statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})"
     print(f"\nWith one client, decoding is {spread} times as fast as in `opsel bench`.")
 
 
