@@ -64,6 +64,19 @@ impl Schema {
     }
 }
 
+/// llguidance holds numbers as floats. A bound that is merely far away, as that of a 64-bit type, does no harm.
+fn would_be_rounded(keyword: &str, value: &Value) -> bool {
+    const INEXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    match (keyword, value, value.as_f64().unwrap_or(0.0)) {
+        ("const" | "enum", Value::Array(items), _) => items.iter().any(|item| would_be_rounded(keyword, item)),
+        ("const" | "enum", Value::Object(fields), _) => fields.values().any(|field| would_be_rounded(keyword, field)),
+        ("const" | "enum", _, number) => number.abs() >= INEXACT,
+        ("minimum" | "exclusiveMinimum", _, number) => number >= INEXACT,
+        ("maximum" | "exclusiveMaximum", _, number) => number <= -INEXACT,
+        _ => false,
+    }
+}
+
 struct Walk<'a> {
     schema: &'a Schema,
     targets: HashMap<&'a str, Cost>,
@@ -92,6 +105,11 @@ impl<'a> Walk<'a> {
         let names = value["properties"].as_object().into_iter().flat_map(|all| all.keys());
         own.bytes += names.filter(|name| !required.contains(name.as_str())).count().pow(2) as f64 / 2.0 * VALUE_BYTES;
         for (key, value) in fields {
+            if would_be_rounded(key, value) {
+                let problem =
+                    format_args!("`{key}` asks for a number of 2^53 or more, which cannot be written exactly");
+                return Err(ApiError::field(self.schema.field, problem));
+            }
             own.bytes += key.len() as f64;
             match (key.as_str(), value) {
                 ("$ref", Value::String(target)) => applied.push(self.referenced(target)?),

@@ -167,6 +167,23 @@ fn a_costly_template_or_schema_ends_only_its_own_request() {
 }
 
 #[test]
+fn a_number_in_a_schema_is_written_exactly_or_refused() {
+    let server = Server::start(&[]);
+    let ask = |schema: Value| {
+        let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
+        server.post(COMPLETIONS, &json!({"prompt": "a", "max_tokens": 99, "response_format": format}))
+    };
+    let odd = (1_i64 << 53) + 1;
+    for schema in [json!({"enum": [1, odd]}), json!({"const": {"id": -odd}}), json!({"minimum": odd})] {
+        ask(schema).assert_error(400, "2^53");
+    }
+    ask(json!({"type": "integer", "minimum": 0, "maximum": i64::MAX})).json();
+    for number in [json!(odd - 2), json!(449.491_064_788_738_13)] {
+        assert_eq!(ask(json!({"const": number})).choice()["text"], number.to_string());
+    }
+}
+
+#[test]
 fn what_would_be_lost_or_take_too_much_memory_is_refused() {
     let server = Server::start(&[]);
     let many = json!({"prompt": "a", "n": 128, "logprobs": 20, "max_tokens": 200});

@@ -30,11 +30,15 @@ pub(super) struct Answer<'a> {
     held: String,
     /// Blanks are dropped after a tag.
     follows_tag: bool,
+    has_content: bool,
+    /// A call has come since the last content, so a line break must keep that apart from any more.
+    is_interrupted: bool,
 }
 
 impl<'a> Answer<'a> {
     pub(super) fn new(tools: &'a Tools, place: Place) -> Self {
-        Self { tools, place, held: String::new(), follows_tag: place == Place::Reasoning }
+        let follows_tag = place == Place::Reasoning;
+        Self { tools, place, held: String::new(), follows_tag, has_content: false, is_interrupted: false }
     }
 
     /// What `text` settles. With `is_last` nothing is held back.
@@ -46,6 +50,7 @@ impl<'a> Answer<'a> {
                 self.held = self.held.trim_start().to_owned();
                 self.follows_tag = self.held.is_empty();
             }
+            let known = sorted.content.len();
             let next = match self.place {
                 Place::Start => self.start(is_last),
                 Place::Reasoning => self.until(THINK[1], is_last, &mut sorted.reasoning).then_some(Place::Content),
@@ -58,6 +63,12 @@ impl<'a> Answer<'a> {
                 }
                 Place::Call | Place::BareCall => self.call(is_last, &mut sorted),
             };
+            if sorted.content.len() > known {
+                self.has_content = true;
+                if std::mem::take(&mut self.is_interrupted) {
+                    sorted.content.insert(known, '\n');
+                }
+            }
             match next {
                 Some(place) => self.place = place,
                 None => return sorted,
@@ -100,7 +111,7 @@ impl<'a> Answer<'a> {
         match self.tools.parse(&written[..inside]) {
             Some(calls) => {
                 sorted.calls.extend(calls);
-                self.follows_tag = true;
+                (self.follows_tag, self.is_interrupted) = (true, self.has_content);
             }
             None if self.place == Place::Call => sorted.content += &format!("{}{written}", CALL[0]),
             None => sorted.content += &written,
@@ -160,6 +171,7 @@ mod tests {
              </function>\n</tool_call>",
             json!(["", "", [["f", {"zip": "10115", "days": 3}]]]),
         );
+        sorts(r#"A <tool_call>{"name": "g"}</tool_call> B"#, json!(["", "A\nB", [["g", {}]]]));
         assert_sorts(ToolChoice::Forced(vec![0]), Place::BareCall, r#"{"name":"f"}"#, json!(["", "", [["f", {}]]]));
     }
 

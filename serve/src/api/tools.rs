@@ -1,9 +1,9 @@
 //! The tools of a request, and the calls to them that a model writes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::value::RawValue;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::Fields;
 use crate::error::ApiResult;
@@ -34,15 +34,20 @@ pub(super) struct Call {
 
 impl Call {
     fn parse(text: &str) -> Option<Self> {
-        let mut fields = raw_fields(text)?;
+        let mut fields: HashMap<String, &RawValue> = serde_json::from_str(text).ok()?;
         let name = serde_json::from_str(fields.remove("name")?.get()).ok()?;
-        let given = fields.remove("arguments").or_else(|| fields.remove("parameters"));
-        let arguments = match given.map_or("null", RawValue::get) {
-            "null" if fields.is_empty() => "{}".to_owned(),
+        let arguments = match ["arguments", "parameters"].map(|key| fields.remove(key).map_or("null", RawValue::get)) {
+            ["null", "null"] if fields.is_empty() => "{}".to_owned(),
             // Some models put the object inside a string.
-            json => serde_json::from_str(json).unwrap_or_else(|_| json.to_owned()),
+            [json, "null"] | ["null", json] => serde_json::from_str(json).unwrap_or_else(|_| json.to_owned()),
+            _ => return None,
         };
-        raw_fields(&arguments).map(|_| Self { name, arguments: compact(&arguments) })
+        Self::new(name, &arguments)
+    }
+
+    /// None unless a client can send these arguments back in the next turn.
+    fn new(name: String, arguments: &str) -> Option<Self> {
+        serde_json::from_str::<Map<_, _>>(arguments).ok().map(|_| Self { name, arguments: compact(arguments) })
     }
 }
 
@@ -55,10 +60,6 @@ fn compact(json: &str) -> String {
         is_in_string || !char.is_whitespace()
     };
     json.chars().filter(is_kept).collect()
-}
-
-fn raw_fields(object: &str) -> Option<HashMap<String, &RawValue>> {
-    serde_json::from_str(object).ok()
 }
 
 impl Tools {
@@ -128,36 +129,41 @@ impl Tools {
     fn parse_tags(&self, text: &str) -> Option<Call> {
         let (name, mut rest) = text.trim().strip_prefix("<function=")?.strip_suffix("</function>")?.split_once('>')?;
         let function = self.listed.iter().map(|tool| &tool["function"]).find(|function| function["name"] == name);
-        let mut arguments = Vec::new();
+        let (mut keys, mut arguments) = (HashSet::new(), Vec::new());
         while !rest.trim().is_empty() {
             let (key, after) = rest.trim_start().strip_prefix("<parameter=")?.split_once('>')?;
             let (value, after) = after.split_once("</parameter>")?;
             let value = value.strip_prefix('\n').unwrap_or(value);
             let value = value.strip_suffix('\n').unwrap_or(value);
-            let allows = |kind| {
-                function.is_some_and(|it| allows(&it["parameters"], &it["parameters"]["properties"][key], kind, 3))
+            let allows = |kind, value: Value| {
+                let parameters = function.map(|function| &function["parameters"]);
+                parameters.is_some_and(|all| allows(all, &all["properties"][key], (kind, &value), 3))
             };
             let json = match value {
-                "null" | "None" if allows("null") => "null".to_owned(),
-                _ if allows("string") => json!(value).to_string(),
+                "null" | "None" if allows("null", Value::Null) => "null".to_owned(),
+                _ if allows("string", value.into()) => json!(value).to_string(),
                 "True" | "False" => value.to_lowercase(),
-                _ if serde_json::from_str::<&RawValue>(value).is_ok() => compact(value),
+                _ if value.parse::<Value>().is_ok() => value.to_owned(),
                 _ => json!(value).to_string(),
             };
+            if !keys.insert(key) {
+                return None;
+            }
             arguments.push(format!("{}:{json}", json!(key)));
             rest = after;
         }
-        Some(Call { name: name.to_owned(), arguments: format!("{{{}}}", arguments.join(",")) })
+        Call::new(name.to_owned(), &format!("{{{}}}", arguments.join(",")))
     }
 }
 
-/// Whether `schema` names the type `kind`, itself or within `depth` references and alternatives.
-fn allows(root: &Value, schema: &Value, kind: &str, depth: usize) -> bool {
+/// Whether `schema` names the type `kind` or lists its `value`, itself or within `depth` references and combinations.
+fn allows(root: &Value, schema: &Value, (kind, value): (&str, &Value), depth: usize) -> bool {
+    let listed = |key: &str| schema[key].as_array().into_iter().flatten();
     let target = schema["$ref"].as_str().and_then(|target| root.pointer(target.strip_prefix('#')?));
-    let alternatives = ["anyOf", "oneOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten();
-    schema["type"] == kind
-        || schema["type"].as_array().is_some_and(|kinds| kinds.contains(&kind.into()))
-        || depth > 0 && target.into_iter().chain(alternatives.take(8)).any(|inner| allows(root, inner, kind, depth - 1))
+    let mut inner = target.into_iter().chain(["anyOf", "oneOf", "allOf"].into_iter().flat_map(listed).take(8));
+    listed("type").chain([&schema["type"]]).any(|named| named == kind)
+        || listed("enum").chain(schema.get("const")).any(|named| named == value)
+        || depth > 0 && inner.any(|inner| allows(root, inner, (kind, value), depth - 1))
 }
 
 /// Points the references of a schema at `root`, where it now lies inside another.
@@ -181,8 +187,10 @@ mod tests {
     #[test]
     fn arguments_keep_the_types_of_their_schema_and_are_never_dropped() {
         let optional = json!({"anyOf": [{"$ref": "#/$defs/Zip"}, {"type": "null"}]});
-        let properties =
-            json!({"a": {"type": ["string", "null"]}, "b": optional, "c": optional, "d": {"type": "integer"}});
+        let properties = json!({
+            "a": {"type": ["string", "null"]}, "b": optional, "c": optional, "d": {"type": "integer"},
+            "e": {"allOf": [{"enum": ["True"]}]},
+        });
         let parameters = json!({"properties": properties, "$defs": {"Zip": {"type": "string"}}});
         let listed = vec![json!({"function": {"name": "f", "parameters": parameters}})];
         let tools = Tools { listed, choice: ToolChoice::Auto, parallel: true };
@@ -197,6 +205,15 @@ mod tests {
         let long = format!(r#"{{"d":{}}}"#, u128::MAX);
         assert_eq!(arguments(&format!(r#"{{"name": "f", "arguments": {long}}}"#)), Some(long.clone()));
         assert_eq!(arguments(&format!("<function=f><parameter=d>{}</parameter></function>", u128::MAX)), Some(long));
-        assert_eq!(arguments(r#"{"name": "f", "d": 1}"#), None);
+        let found = arguments("<function=f><parameter=e>True</parameter><parameter=f>1e999</parameter></function>");
+        assert_eq!(found, Some(json!({"e": "True", "f": "1e999"}).to_string()));
+        for no_call in [
+            r#"{"name": "f", "d": 1}"#,
+            r#"{"name": "f", "arguments": {}, "parameters": {"d": 1}}"#,
+            r#"{"name": "f", "arguments": {"d": 1e999}}"#,
+            "<function=f><parameter=d>1</parameter><parameter=d>2</parameter></function>",
+        ] {
+            assert_eq!(arguments(no_call), None, "{no_call}");
+        }
     }
 }

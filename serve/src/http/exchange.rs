@@ -169,7 +169,7 @@ impl Exchange {
 }
 
 fn too_many_large_bodies() -> ApiError {
-    ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many large bodies are arriving; try again later")
+    ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many large bodies are arriving or waiting; try again later")
 }
 
 fn queue_is_full(shared: &Shared) -> ApiError {
