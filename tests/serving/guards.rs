@@ -188,6 +188,9 @@ fn what_would_be_lost_or_take_too_much_memory_is_refused() {
     let server = Server::start(&[]);
     let many = json!({"prompt": "a", "n": 128, "logprobs": 20, "max_tokens": 200});
     server.post(COMPLETIONS, &many).assert_error(400, "at most 97");
+    // With serde_json's feature `raw_value`, this object would be read as the JSON in its string.
+    let disguised = json!({"prompt": {"$serde_json::private::RawValue": "\"a\""}});
+    server.post(COMPLETIONS, &disguised).assert_error(400, "prompt");
     server.post(COMPLETIONS, &json!({"prompt": "a", "frequency_penalty": -3e38})).assert_error(400, "frequency");
     let format = json!({"type": "json_schema", "json_schema": {"schema": {}, "extra": 1}});
     server.post(COMPLETIONS, &json!({"prompt": "a", "response_format": format})).assert_error(400, "extra");

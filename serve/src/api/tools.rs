@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use serde_json::value::RawValue;
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
 use super::Fields;
@@ -34,9 +34,13 @@ pub(super) struct Call {
 
 impl Call {
     fn parse(text: &str) -> Option<Self> {
-        let mut fields: HashMap<String, &RawValue> = serde_json::from_str(text).ok()?;
-        let name = serde_json::from_str(fields.remove("name")?.get()).ok()?;
-        let arguments = match ["arguments", "parameters"].map(|key| fields.remove(key).map_or("null", RawValue::get)) {
+        serde_json::from_str::<Map<_, _>>(text).ok()?;
+        let (mut parts, mut fields) = (members(text), HashMap::<String, &str>::new());
+        while let Some((key, value)) = parts.next().zip(parts.next()) {
+            fields.insert(serde_json::from_str(key).ok()?, value);
+        }
+        let name = serde_json::from_str(fields.remove("name")?).ok()?;
+        let arguments = match ["arguments", "parameters"].map(|key| fields.remove(key).unwrap_or("null")) {
             ["null", "null"] if fields.is_empty() => "{}".to_owned(),
             // Some models put the object inside a string.
             [json, "null"] | ["null", json] => serde_json::from_str(json).unwrap_or_else(|_| json.to_owned()),
@@ -49,6 +53,21 @@ impl Call {
     fn new(name: String, arguments: &str) -> Option<Self> {
         serde_json::from_str::<Map<_, _>>(arguments).ok().map(|_| Self { name, arguments: compact(arguments) })
     }
+}
+
+/// The items of a valid JSON list as they are written, or the keys and values of an object in turn.
+///
+/// serde_json's `RawValue` would do this, but its feature gives one key a special meaning in every `Value` that is parsed.
+fn members(json: &str) -> impl Iterator<Item = &str> {
+    let mut rest = json;
+    std::iter::from_fn(move || {
+        let past_punctuation = rest.trim_start().get(1..)?.trim_start();
+        let mut values = serde_json::Deserializer::from_str(past_punctuation).into_iter::<IgnoredAny>();
+        values.next()?.ok()?;
+        let member;
+        (member, rest) = past_punctuation.split_at(values.byte_offset());
+        Some(member)
+    })
 }
 
 /// Valid JSON without the blanks between its parts.
@@ -119,8 +138,8 @@ impl Tools {
 
     /// The calls between `<tool_call>` and its end: a JSON object, a list of them, or Qwen3.5's tags.
     pub(super) fn parse(&self, text: &str) -> Option<Vec<Call>> {
-        match serde_json::from_str::<Vec<&RawValue>>(text) {
-            Ok(calls) => calls.iter().map(|call| Call::parse(call.get())).collect(),
+        match serde_json::from_str::<Vec<IgnoredAny>>(text) {
+            Ok(_) => members(text).map(Call::parse).collect(),
             Err(_) => Some(vec![Call::parse(text).or_else(|| self.parse_tags(text))?]),
         }
     }
